@@ -1,0 +1,5 @@
+"""Model clients."""
+
+from loom.llm.model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,44 @@
+"""A stand-in model for tests."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from loom.errors import LoomError
+from loom.message import Assistant, Message, ToolSpec
+from loom.stream import TextDelta, emit
+
+Reply: TypeAlias = str | Assistant | Exception | Callable[[Sequence[Message]], str | Assistant]
+
+
+class ScriptExhaustedError(LoomError):
+    """The model was called more often than its script has replies."""
+
+
+class ScriptedModel:
+    """Gives its replies in order, and records each call in `requests` and `tools`.
+
+    A reply is a text, a message, an exception to raise, or a function of the request.
+    """
+
+    def __init__(self, replies: Iterable[Reply]) -> None:
+        self._replies = deque([replies] if isinstance(replies, str) else replies)
+        self.requests: list[tuple[Message, ...]] = []
+        self.tools: list[tuple[ToolSpec, ...]] = []
+
+    async def invoke(
+        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
+    ) -> Assistant:
+        self.requests.append(tuple(messages))
+        self.tools.append(tuple(tools))
+        if not self._replies:
+            raise ScriptExhaustedError(f"The script has no reply for call {len(self.requests)}.")
+        reply = self._replies.popleft()
+        if isinstance(reply, Exception):
+            raise reply
+        if callable(reply):
+            reply = reply(messages)
+        message = Assistant(reply) if isinstance(reply, str) else reply
+        if message.text:
+            await emit(TextDelta(message.text))
+        return message
