@@ -1,0 +1,33 @@
+"""Every Python sample in the manual runs; those that need a key or a server only compile."""
+
+import ast
+import inspect
+import re
+import sys
+import types
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = re.compile(r"^```python( no-run)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WITH_SAMPLES = [page for page in PAGES if SAMPLE.search(page.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
+async def test_samples_run(page, tmp_path, monkeypatch, anyio_backend):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType("sample")
+    monkeypatch.setitem(sys.modules, "sample", module)
+    for needs_service, source in SAMPLE.findall(page.read_text("utf-8")):
+        code = compile(source, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if not needs_service and inspect.iscoroutine(running := eval(code, vars(module))):
+            await running
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
