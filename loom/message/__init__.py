@@ -29,6 +29,7 @@ from loom.message.messages import (
     User,
 )
 from loom.message.spec import ToolSpec
+from loom.message.wire import from_openai, to_openai
 
 __all__ = [
     "Assistant",
@@ -54,4 +55,6 @@ __all__ = [
     "User",
     "VocabularyError",
     "WireFormatError",
+    "from_openai",
+    "to_openai",
 ]

@@ -1,0 +1,80 @@
+"""Tool calls on the wire: their arguments as text, and ids that a provider accepts."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+from zlib import crc32
+
+from loom.message.blocks import ToolCall
+from loom.message.wire.native import keep
+from loom.message.wire.reading import Wire
+
+_strict_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+MAX_ID_LENGTH = 64
+
+
+def read_call(
+    format: str, id: str, name: str, arguments: object, extra: Wire | None = None, **hints: Any
+) -> ToolCall:
+    """A call from its arguments as a model wrote them, which may be anything."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+    try:
+        args = json.loads(text) if text.strip() else {}
+        if type(args) is dict:
+            if _strict_json(args) != text and text is arguments:
+                hints["spelling"] = [text]  # A prompt cache hits only on the very same text.
+            native = keep(format, extra, **hints) if extra or hints else None
+            return ToolCall(id, name, args, native=native)
+    except (ValueError, RecursionError):
+        hints.pop("spelling", None)
+    return ToolCall(id, name, malformed_args=text, native=keep(format, extra, **hints))
+
+
+def arguments_text(call: ToolCall, hints: Mapping[str, Any]) -> str:
+    if "spelling" in hints and call.malformed_args is None:
+        text: str = hints["spelling"][0]
+        if json.loads(text.strip() or "{}") == call.args:
+            return text
+    return call.args_json
+
+
+class CallIds:
+    """Ids for one request. Each depends only on what precedes it, so a growing window keeps them.
+
+    They are distinct within an exchange and, with `unique`, within the request.
+    """
+
+    def __init__(self, *, unique: bool, plain: bool = False) -> None:
+        self._unique = unique
+        self._plain = plain
+        self._uses: dict[str, int] = {}
+        self._waiting: dict[str, list[str]] = {}
+        self._answered = False
+
+    def for_call(self, id: str) -> str:
+        if self._answered:
+            self._answered = False
+            self._waiting.clear()
+            if not self._unique:
+                self._uses.clear()
+        sent = legal = self._legal(id)
+        while sent in self._uses:
+            self._uses[legal] += 1
+            sent = f"{legal[:54]}_{self._uses[legal]}"
+        self._uses[sent] = 1
+        self._waiting.setdefault(id, []).append(sent)
+        return sent
+
+    def for_result(self, id: str) -> str:
+        self._answered = True
+        waiting = self._waiting.get(id)
+        if not waiting:
+            return self._legal(id)
+        return waiting.pop(0) if len(waiting) > 1 else waiting[0]
+
+    def _legal(self, id: str) -> str:
+        if 0 < len(id) <= MAX_ID_LENGTH and not (self._plain and _ILLEGAL.search(id)):
+            return id
+        return f"{_ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"

@@ -1,0 +1,131 @@
+"""Images, audio and documents on the wire.
+
+A part that Loom would spell otherwise is remembered as a template: the part itself, with a slot
+in place of its payload.
+"""
+
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from attrs import evolve
+
+from loom.errors import ConfigError
+from loom.message.blocks import Audio, Block, Document, Image, Media, Native
+from loom.message.wire.native import hints_of
+from loom.message.wire.reading import Wire, copied
+
+File: TypeAlias = Image | Audio | Document
+Spelling: TypeAlias = Literal["url", "base64", "base64url", "text"]
+Writer: TypeAlias = Callable[[File], Wire | None]
+
+PDF = "application/pdf"
+_SLOT = "loom:payload"
+_MAGIC = {"iVBOR": "image/png", "R0lGO": "image/gif", "/9j/": "image/jpeg", "JVBER": PDF}
+_USUAL = {Image: "image/jpeg", Audio: "audio/wav", Document: PDF}
+
+
+def read_file(
+    format: str,
+    part: Wire,
+    write: Writer,
+    kind: type[File],
+    payload: object,
+    spelling: Spelling,
+    media_type: str | None = None,
+    name: str | None = None,
+) -> File:
+    """The block for `part`. With no payload it stands for a file that the provider holds."""
+    if not isinstance(payload, str):
+        return kind(media_type=media_type, name=name, native=Native(format, {"part": copied(part)}))
+    url, data = None, None
+    if payload.startswith("data:") and (end := payload.find(";base64,", 0, 200)) > 0:
+        spelling, media_type, data = "url", payload[5:end], payload[end + 8 :]
+    elif spelling == "url":
+        url = payload
+    elif spelling == "text":
+        data = b2a_base64(payload.encode(errors="replace"), newline=False).decode()
+    elif "+" in payload or "/" in payload:
+        data = payload
+    else:
+        data = payload.replace("-", "+").replace("_", "/")
+        spelling = "base64" if data == payload else "base64url"
+    file = kind(url=url, data=data, media_type=media_type, name=name)
+    if write(file) == part:
+        return file
+    template = _replaced(copied(part), lambda v: {_SLOT: spelling} if v is payload else v)
+    return evolve(file, native=Native(format, {"part": template}))
+
+
+def write_file(format: str, file: File, write: Writer) -> Wire | None:
+    """The part for `file`, or None where the format cannot carry it."""
+
+    def fill(value: Any) -> Any:
+        return _PAYLOADS[value[_SLOT]](file) if type(value) is dict and _SLOT in value else value
+
+    if template := hints_of(file.native, format).get("part"):
+        part: Wire = _replaced(copied(template), fill)
+        return part
+    return None if file.url is None and file.data is None else write(file)
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    new = replace(value)
+    if new is value and type(value) is dict:
+        return {key: _replaced(item, replace) for key, item in value.items()}
+    return new
+
+
+def media_type_of(file: File) -> str:
+    if file.media_type:
+        return file.media_type
+    start = (file.data or "")[:5]
+    if known := _MAGIC.get(start) or _MAGIC.get(start[:4]):
+        return known
+    if start == "UklGR" and type(file) is Image:
+        return "image/webp"
+    from mimetypes import guess_type
+
+    return guess_type(file.name or (file.url or "").partition("?")[0])[0] or _USUAL[type(file)]
+
+
+def url_of(file: File) -> str:
+    return file.url or f"data:{media_type_of(file)};base64,{file.data}"
+
+
+def text_of(file: File) -> str:
+    try:
+        return a2b_base64(file.data or "").decode(errors="replace")
+    except ValueError:
+        raise ConfigError(f"The data of {file!r} is not base64.") from None
+
+
+def is_public(file: File) -> bool:
+    """Whether any provider can get at the file: it is inline, or on the web."""
+    return file.url is None or (
+        file.url.startswith(("https://", "http://", "data:"))
+        and not file.url.startswith("https://generativelanguage.googleapis.com/")
+    )
+
+
+def is_text(file: File) -> bool:
+    kind = media_type_of(file)
+    return file.data is not None and (kind.startswith("text/") or kind.endswith(("json", "xml")))
+
+
+def stand_in(block: Block) -> str:
+    """What the model reads in place of a block that its provider cannot take."""
+    if not isinstance(block, Media):
+        return "[Content that only another provider can read is left out.]"
+    if is_text(block):
+        return text_of(block)
+    label = block.name or block.url or block.media_type or "held by another provider"
+    return f"[A file that this model cannot read is left out: {label}]"
+
+
+_PAYLOADS: dict[str, Callable[[File], str | None]] = {
+    "url": url_of,
+    "text": text_of,
+    "base64": lambda file: file.data,
+    "base64url": lambda file: (file.data or "").replace("+", "-").replace("/", "_"),
+}

@@ -1,0 +1,245 @@
+"""OpenAI's Chat Completions messages."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thinking, ToolCall
+from loom.message.errors import WireFormatError
+from loom.message.messages import Assistant, Message, System, ToolResult, User
+from loom.message.wire import media
+from loom.message.wire.calls import CallIds, arguments_text, read_call
+from loom.message.wire.native import hints_of, keep, restored, unknown
+from loom.message.wire.reading import Item, Wire, as_dicts, copied, nested, read_each, string
+
+FORMAT = "openai"
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+# Fields of an assistant message that are held as a block, so that counters price them.
+_OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks", "audio")
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+
+
+def from_openai(messages: Iterable[Item]) -> tuple[Message, ...]:
+    """Read Chat Completions messages: dicts, or the SDK's objects."""
+    return tuple(read_each(messages, "OpenAI message", read_message))
+
+
+def to_openai(history: Iterable[Message]) -> list[Wire]:
+    """Write Chat Completions messages."""
+    written: list[Wire] = []
+    files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
+    ids = CallIds(unique=False)
+    for message in history:
+        hints = hints_of(message.native, FORMAT)
+        if files and not isinstance(message, ToolResult):
+            written.append({"role": "user", "content": files})
+            files = []
+        if isinstance(message, Assistant):
+            data = _write_assistant(message, hints, ids)
+            if len(data) == 2 and data["content"] is None and "content" not in hints:
+                continue
+        elif isinstance(message, ToolResult):
+            data = _write_result(message, hints, ids, files)
+        else:
+            role = hints.get("role") or ("user" if isinstance(message, User) else "system")
+            data = {"role": role, "content": _write_content(message.content, hints)}
+        if hints:
+            if hints.get("content") == "absent" and not data["content"]:
+                del data["content"]
+            restored(data, hints)
+        written.append(data)
+    if files:
+        written.append({"role": "user", "content": files})
+    return written
+
+
+def read_message(data: Wire) -> Message:
+    role, content = data.get("role"), data.get("content")
+    if type(content) is str and len(data) == 2:
+        if role == "user":
+            return User(content)
+        if role == "assistant":
+            return Assistant(content)
+    if role == "assistant":
+        return _read_assistant(data)
+    if role == "tool" and type(content) is str and len(data) == 3:
+        return ToolResult(content, string(data, "tool_call_id"))
+    blocks, shape = _read_content(data)
+    if role == "tool":
+        native = keep(FORMAT, unknown(data, ("role", "content", "tool_call_id")), content=shape)
+        return ToolResult(blocks, string(data, "tool_call_id"), native=native)
+    extra = unknown(data, ("role", "content"))
+    if role == "function":
+        native = keep(FORMAT, extra, content=shape, role=role)
+        return ToolResult(blocks, string(data, "name"), native=native)
+    if role not in ("user", "system", "developer"):
+        raise WireFormatError(
+            f"the role {string(data, 'role')!r} is not system, developer, user, assistant or tool"
+        )
+    if shape == "absent":
+        raise WireFormatError("`content` is missing")
+    native = keep(FORMAT, extra, content=shape, role=role == "developer" and role)
+    return User(blocks, native=native) if role == "user" else System(blocks, native=native)
+
+
+def _read_content(data: Wire) -> tuple[list[Block], str | None]:
+    """The blocks, and the shape of `content` where Loom would write another."""
+    content = data.get("content")
+    if isinstance(content, str):
+        return [Text(content)], None
+    if content is None:
+        return [], "null" if "content" in data else "absent"
+    blocks = [_read_part(part) for part in as_dicts(content, "content")]
+    if all(type(block) is Text for block in blocks):
+        usual = len(blocks) > 1 and data.get("role") != "assistant"
+    else:
+        usual = data.get("role") == "user"
+    return blocks, None if usual else "list"
+
+
+def _read_part(part: Wire) -> Block:
+    kind = string(part, "type")
+    if kind in ("text", "refusal"):
+        native = keep(FORMAT, unknown(part, ("type", kind)), refusal=kind == "refusal")
+        return Text(string(part, kind), native=native)
+    if kind == "image_url":
+        url = part[kind] if isinstance(part.get(kind), str) else string(nested(part, kind), "url")
+        return media.read_file(FORMAT, part, _write_file, Image, url, "url")
+    if kind == "input_audio":
+        audio = nested(part, kind)
+        media_type = f"audio/{audio.get('format', 'wav')}".replace("mp3", "mpeg")
+        payload = string(audio, "data")
+        return media.read_file(FORMAT, part, _write_file, Audio, payload, "base64", media_type)
+    if kind == "file" and "file" in part:
+        file = nested(part, kind)
+        data, name = file.get("file_data"), file.get("filename")
+        spelling: media.Spelling = "url" if str(data).startswith("http") else "base64"
+        return media.read_file(FORMAT, part, _write_file, Document, data, spelling, name=name)
+    if kind in ("tool_use", "tool_result"):
+        raise WireFormatError(f"`{kind}` is a block of Anthropic's format; use from_anthropic")
+    return Opaque(FORMAT, copied(part))
+
+
+def _read_assistant(data: Wire) -> Assistant:
+    blocks, shape = _read_content(data)
+    calls = data.get("tool_calls")
+    extra = unknown(data, ("role", "content", "tool_calls") if calls else ("role", "content"))
+    if extra:
+        for field in REASONING_FIELDS:
+            if extra.get(field) and isinstance(extra[field], str):
+                blocks.insert(0, Thinking(extra.pop(field), native=keep(FORMAT, field=field)))
+        if fields := {field: extra.pop(field) for field in _OPAQUE_FIELDS if extra.get(field)}:
+            blocks.append(Opaque(FORMAT, fields))
+        if extra.get("refusal") and isinstance(extra["refusal"], str):
+            blocks.append(Text(extra.pop("refusal"), native=keep(FORMAT, field="refusal")))
+        if extra.get("function_call"):
+            old = nested(extra, "function_call")
+            name = string(old, "name")
+            blocks.append(read_call(FORMAT, name, name, old.get("arguments"), legacy=True))
+            del extra["function_call"]
+    if calls:
+        blocks += [_read_call(call) for call in as_dicts(calls, "tool_calls")]
+        shape = None if shape == "null" else shape
+    return Assistant(blocks, native=keep(FORMAT, extra, content=shape) if extra or shape else None)
+
+
+def _read_call(data: Wire) -> ToolCall:
+    id = string(data, "id")
+    if data.get("type") == "custom":
+        custom = nested(data, "custom")
+        native = keep(FORMAT, unknown(data, ("id", "type", "custom")), custom=True)
+        return ToolCall(id, string(custom, "name"), {"input": custom.get("input")}, native=native)
+    function = nested(data, "function")
+    name, arguments = string(function, "name"), function.get("arguments")
+    if len(data) == 3 and len(function) == 2 and "type" in data:
+        return read_call(FORMAT, id, name, arguments)
+    extra = unknown(data, ("id", "type", "function"))
+    inner = unknown(function, ("name", "arguments"))
+    return read_call(FORMAT, id, name, arguments, extra, inner=inner)
+
+
+def _write_content(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | list[Wire] | None:
+    shape = hints.get("content")
+    if shape != "list":
+        if not blocks:
+            return None if shape else ""
+        if len(blocks) == 1 and type(blocks[0]) is Text:
+            return blocks[0].text
+    return [_write_part(block) for block in blocks]
+
+
+def _write_part(block: Block) -> Wire:
+    part = None
+    if isinstance(block, Text):
+        hints = hints_of(block.native, FORMAT)
+        kind = "refusal" if "refusal" in hints else "text"
+        part = restored({"type": kind, kind: block.text}, hints)
+    elif isinstance(block, media.File):
+        part = media.write_file(FORMAT, block, _write_file)
+    elif isinstance(block, Opaque) and block.format == FORMAT:
+        part = copied(block.data)
+    return part or {"type": "text", "text": media.stand_in(block)}
+
+
+def _write_file(file: media.File) -> Wire | None:
+    if isinstance(file, Image) and media.is_public(file):
+        return {"type": "image_url", "image_url": {"url": media.url_of(file)}}
+    media_type = media.media_type_of(file)
+    if file.data is not None and media_type in _AUDIO_FORMATS:
+        audio = {"data": file.data, "format": _AUDIO_FORMATS[media_type]}
+        return {"type": "input_audio", "input_audio": audio}
+    if file.data is not None and media_type == media.PDF:
+        name = file.name or "document.pdf"
+        return {"type": "file", "file": {"file_data": media.url_of(file), "filename": name}}
+    return None
+
+
+def _write_result(
+    message: ToolResult, hints: Mapping[str, Any], ids: CallIds, files: list[Wire]
+) -> Wire:
+    content = _write_content(message.content, hints)
+    if "role" in hints:
+        return {"role": hints["role"], "content": content}
+    id = ids.for_result(message.call_id)
+    if isinstance(content, list) and "content" not in hints:  # noqa: SIM102
+        if moved := [part for part in content if part["type"] != "text"]:
+            files += [{"type": "text", "text": f"Returned by tool call {id}:"}, *moved]
+            texts = [part["text"] for part in content if part["type"] == "text"]
+            content = "\n".join(texts) or "The result is attached below."
+    return {"role": "tool", "tool_call_id": id, "content": content}
+
+
+def _write_assistant(message: Assistant, hints: Mapping[str, Any], ids: CallIds) -> Wire:
+    data: Wire = {"role": "assistant", "content": None}
+    parts: list[Wire] | None = [] if hints.get("content") == "list" else None
+    for block in message.content:
+        if isinstance(block, ToolCall):
+            _write_call(block, ids, data)
+        elif isinstance(block, Opaque) and block.format != FORMAT:
+            continue
+        elif isinstance(block, Opaque) and "type" not in block.data:
+            data.update(copied(block.data))
+        elif isinstance(block, Text | Thinking) and "field" in hints_of(block.native, FORMAT):
+            data[hints_of(block.native, FORMAT)["field"]] = block.text
+        elif isinstance(block, Thinking):
+            continue
+        elif parts is not None:
+            parts.append(_write_part(block))
+        else:
+            text = block.text if isinstance(block, Text) else media.stand_in(block)
+            data["content"] = (data["content"] or "") + text
+    if parts is not None:
+        data["content"] = parts
+    return data
+
+
+def _write_call(call: ToolCall, ids: CallIds, message: Wire) -> None:
+    hints = hints_of(call.native, FORMAT)
+    if "custom" in hints:
+        kind, body = "custom", {"name": call.name, "input": call.args.get("input")}
+    else:
+        kind, body = "function", {"name": call.name, "arguments": arguments_text(call, hints)}
+    if "legacy" in hints:
+        message["function_call"] = body
+    else:
+        data = {"id": ids.for_call(call.id), "type": kind, kind: restored(body, hints, "inner")}
+        message.setdefault("tool_calls", []).append(restored(data, hints))
