@@ -1,0 +1,122 @@
+"""A function's parameters as a JSON schema, and a model's arguments as Python values."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any, cast, get_origin, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+
+from loom.codec import JsonObject
+from loom.errors import ConfigError
+from loom.message import ToolCall
+from loom.message.blocks import brief, compact_json
+from loom.tool.base import ToolContext
+from loom.tool.errors import ToolError
+
+_MAX_PROBLEMS = 10
+_PLAINER = {
+    "missing_keyword_only_argument": "required, but missing",
+    "unexpected_keyword_argument": "no such parameter",
+}
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A field's title repeats its name, and would be billed on every request."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class Arguments:
+    """Checks a call's arguments against a function's type hints."""
+
+    def __init__(self, function: Callable[..., object], name: str, notes: Mapping[str, str]):
+        self._name = name
+        parameters = _parameters(function, name)
+        self._injected = [p.name for p in parameters if _is_context(p.annotation)]
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        shown = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in self._injected]
+        self._names = [p.name for p in shown]
+
+        def collect(**values: object) -> dict[str, object]:
+            return values
+
+        collect.__annotations__ = {p.name: p.annotation for p in shown}
+        vars(collect)["__signature__"] = inspect.Signature(shown)
+        try:
+            adapter: TypeAdapter[dict[str, object]] = TypeAdapter(cast(Any, collect))
+            schema = adapter.json_schema(schema_generator=_WithoutTitles)
+        except PydanticUserError as error:
+            raise ConfigError(
+                f"A parameter of the tool {name} has no JSON schema. Use plain types, dataclasses, "
+                f"TypedDicts or pydantic models. {error.message.split('. ')[0]}"
+            ) from error
+        for key, described in schema["properties"].items():
+            if key in notes:
+                described.setdefault("description", notes[key])
+        self.schema: JsonObject = schema
+        self._validate = adapter.validator.validate_json
+
+    def bind(self, call: ToolCall, context: ToolContext) -> tuple[list[object], dict[str, object]]:
+        """The positional and keyword arguments for the function."""
+        try:
+            # Through JSON, so that the function gets values of its own and cannot edit the log.
+            values = self._validate(call.args_json)
+        except ValidationError as error:
+            raise ToolError(self._explain(error)) from None
+        for name in self._injected:
+            values[name] = context
+        return [values.pop(name) for name in self._positional], values
+
+    def _explain(self, error: ValidationError) -> str:
+        lines = [f"{self._name} did not run, because its arguments are invalid:"]
+        for problem in error.errors()[:_MAX_PROBLEMS]:
+            place = ".".join(map(str, problem["loc"]))[:100] or "arguments"
+            reason = _PLAINER.get(problem["type"], problem["msg"])
+            if isinstance(given := problem["input"], str):
+                reason += f" (got {brief(given)})"
+            elif isinstance(given, int | float | None):
+                reason += f" (got {compact_json(given)})"
+            lines.append(f"- {place}: {reason}")
+        if error.error_count() > _MAX_PROBLEMS:
+            lines.append(f"- and {error.error_count() - _MAX_PROBLEMS} more")
+        lines.append(f"Correct them and call it again. It takes: {', '.join(self._names) or '{}'}")
+        return "\n".join(lines)
+
+
+def _parameters(function: Callable[..., object], name: str) -> list[Parameter]:
+    """The parameters that a call supplies, with their hints resolved."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if isinstance(function, partial):
+        # What the application has bound is not the model's to see or change.
+        parameters = [p for p in parameters if p.name not in function.keywords]
+        function = function.func
+    for p in parameters:
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            raise ConfigError(f"The tool {name} takes {p}. Give each parameter a name.")
+        if p.name == "self" and p.annotation is p.empty:
+            raise ConfigError(f"{name} is a method. Bind it first: tool(instance.{name}).")
+    written = {p.name: Any if p.annotation is p.empty else p.annotation for p in parameters}
+    source = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    try:
+        hints = get_type_hints(
+            SimpleNamespace(__annotations__=written),
+            getattr(source, "__globals__", {}),
+            include_extras=True,
+        )
+    except NameError as error:
+        raise ConfigError(
+            f"A type hint of the tool {name} cannot be resolved: {error}. "
+            "Import or define that type at the top level of the module, above the tool."
+        ) from error
+    return [p.replace(annotation=hints[p.name]) for p in parameters]
+
+
+def _is_context(hint: Any) -> bool:
+    if get_origin(hint) is Annotated:
+        hint = hint.__origin__
+    return hint in (ToolContext, ToolContext | None)

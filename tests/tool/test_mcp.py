@@ -1,0 +1,149 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+
+from loom.errors import ConfigError, MissingExtraError
+from loom.message import Image, ToolCall, ToolResult
+from loom.tool import HttpServer, McpError, StdioServer, ToolContext, mcp_tools
+
+SCRIPT = Path(__file__).with_name("server.py")
+one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+def stdio(kind="shop", **options):
+    return StdioServer(sys.executable, [SCRIPT, kind], **options)
+
+
+async def run(tools, name, **args):
+    [found] = [tool for tool in tools if tool.name == name]
+    return await found.run(ToolCall("c1", name, args), ToolContext("c1"))
+
+
+def assert_ended(pid):
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+@pytest.fixture(params=["stdio", "http"])
+def shop(request):
+    if request.param == "stdio":
+        yield stdio(env={"SHOP_KEY": "k-1"})
+        return
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([sys.executable, SCRIPT, "shop", str(port)]) as process:
+        while process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.05)
+        yield HttpServer(f"http://127.0.0.1:{port}/mcp", headers={"x-key": "k-1"})
+        process.kill()
+
+
+async def test_a_session_from_listing_to_a_crash(shop):
+    async with mcp_tools(shop, cache={"pid"}, approval={"fail"}, timeout=2) as tools:
+        named = {tool.name: tool for tool in tools}
+        assert named["add"].description == "Add two numbers."
+        assert named["add"].parameters["required"] == ["a", "b"]
+        assert [tool.name for tool in tools if not tool.changes_things] == ["add", "pid"]
+        assert [tool.name for tool in tools if tool.cache] == ["pid"]
+        assert [tool.name for tool in tools if tool.approval] == ["fail"]
+
+        assert await run(tools, "add", a=1, b=2) == ToolResult("3", "c1")
+        assert (await run(tools, "secret")).text == "k-1"
+        assert (await run(tools, "numbers")).text == "1\n2"
+        assert (await run(tools, "picture")).content == (
+            Image(data="cG5n", media_type="image/png"),
+        )
+        assert len((await run(tools, "large")).text) == 2_000_000
+        assert (await run(tools, "add", a="one")).is_error
+        assert (await run(tools, "fail")).is_error
+
+        late = await run(tools, "hang")
+        assert late.is_error and "timed out" in late.text and "outcome unknown" in late.text
+        assert (await run(tools, "add", a=2, b=2)).text == "4"
+
+        lost = await run(tools, "crash")
+        assert lost.is_error and "lost: outcome unknown" in lost.text
+        assert (await run(tools, "add", a=1, b=2)).is_error
+    assert (await run(tools, "add", a=1, b=2)).is_error
+
+
+async def test_the_callers_error_comes_out_as_itself_and_the_server_ends():
+    with pytest.raises(KeyError):
+        async with mcp_tools(stdio()) as tools:
+            pid = int((await run(tools, "pid")).text)
+            raise KeyError
+    assert_ended(pid)
+
+
+async def test_cancelling_during_a_call_ends_the_server():
+    with anyio.CancelScope() as scope:
+        async with mcp_tools(stdio()) as tools:
+            pid = int((await run(tools, "pid")).text)
+            scope.deadline = anyio.current_time() + 0.05
+            await run(tools, "hang")
+    assert scope.cancelled_caught
+    assert_ended(pid)
+
+
+@one_backend
+async def test_every_page_is_listed_under_names_that_providers_accept(anyio_backend):
+    async with mcp_tools(stdio("paged"), stdio("paged", prefix="two_")) as tools:
+        names = [tool.name for tool in tools]
+        called = [json.loads((await run(tools, name)).text)["called"] for name in names]
+    assert called == ["files.read", "a.b", "a_b", "n" * 100] * 2
+    assert (names[0], names[2], names[4]) == ("files_read", "a_b", "two_files_read")
+
+
+@one_backend
+@pytest.mark.parametrize(
+    ("servers", "options", "error", "message"),
+    [
+        ([stdio("paged"), stdio("paged")], {}, ConfigError, "named files_read.*prefix"),
+        ([stdio()], {"approval": {"fial"}}, ConfigError, "approval names fial"),
+        ([stdio("endless")], {}, McpError, "never ends"),
+        ([StdioServer("/no/such/program")], {}, McpError, "/no/such/program"),
+        ([StdioServer(sys.executable, ["-c", "pass"])], {}, McpError, "closed"),
+        (
+            [StdioServer(sys.executable, ["-c", "import sys; sys.stdin.read()"])],
+            {"connect_timeout": 0.2},
+            McpError,
+            "timed out",
+        ),
+        ([], {}, ConfigError, "one or more"),
+    ],
+)
+async def test_a_bad_start_names_its_cause(servers, options, error, message, anyio_backend):
+    with pytest.raises(error, match=message):
+        async with mcp_tools(*servers, **options):
+            pass
+
+
+async def test_keys_reach_no_repr_or_error():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://me:k-1@127.0.0.1:{deaf.getsockname()[1]}/k-1?key=k-1"
+        with pytest.raises(McpError, match=r"127\.0\.0\.1") as refused:
+            async with mcp_tools(HttpServer(url, headers={"x-key": "k-1"})):
+                pass
+    with pytest.raises(ConfigError) as bad_header:
+        HttpServer(url, headers={"x-key": "k-1\n"})
+    program = StdioServer("run", ["--key=k-1"], env={"KEY": "k-1"})
+    assert "k-1" not in f"{refused.value} {bad_header.value} {program!r}"
+
+
+async def test_a_missing_sdk_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "loom.tool.mcp_client", raising=False)
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(MissingExtraError, match="`mcp` extra"):
+        async with mcp_tools(stdio()):
+            pass
