@@ -1,0 +1,20 @@
+"""The codec's error."""
+
+from loom.errors import LoomError
+
+
+class CodecError(LoomError, ValueError):
+    """A type cannot be stored, or a value or stored data does not match its declared type."""
+
+    def __init__(self, problem: str, where: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.where = where
+
+    def under(self, step: str) -> "CodecError":
+        """This error, placed inside the class, `.field` or `[index]` given."""
+        self.where = step + self.where
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.problem}" if self.where else self.problem
