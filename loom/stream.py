@@ -24,12 +24,14 @@ class NodeFinished:
 class CheckpointSaved:
     thread: str
     step: int
+    checkpoint: int
 
 
 @frozen
 class Paused:
     node: str
     value: object
+    id: str
 
 
 @frozen

@@ -1,0 +1,70 @@
+"""A small typed graph whose nodes return commands."""
+
+from loom.graph.builder import Builder
+from loom.graph.checkpointer import Checkpoint, Checkpointer, Hold, ThreadCache
+from loom.graph.commands import END, START, Command, Interrupt, Middleware, Node, Update
+from loom.graph.context import Runtime, runtime
+from loom.graph.errors import (
+    CheckpointError,
+    GraphBuildError,
+    GraphError,
+    NodeError,
+    NodeTimeoutError,
+    StepLimitError,
+    ThreadBusyError,
+    ThreadExistsError,
+    ThreadLostError,
+    ThreadMovedError,
+    ThreadNotFoundError,
+    ThreadPendingError,
+    UpdateConflictError,
+)
+from loom.graph.events import Events
+from loom.graph.graph import Graph
+from loom.graph.middleware import retry, timeout
+from loom.graph.snapshot import Location, Pause, Snapshot
+from loom.stream import CheckpointSaved, Custom, Event, NodeFinished, NodeStarted, Paused, emit
+
+__all__ = [
+    "END",
+    "START",
+    "Builder",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointSaved",
+    "Checkpointer",
+    "Command",
+    "Custom",
+    "Event",
+    "Events",
+    "Graph",
+    "GraphBuildError",
+    "GraphError",
+    "Hold",
+    "Interrupt",
+    "Location",
+    "Middleware",
+    "Node",
+    "NodeError",
+    "NodeFinished",
+    "NodeStarted",
+    "NodeTimeoutError",
+    "Pause",
+    "Paused",
+    "Runtime",
+    "Snapshot",
+    "StepLimitError",
+    "ThreadBusyError",
+    "ThreadCache",
+    "ThreadExistsError",
+    "ThreadLostError",
+    "ThreadMovedError",
+    "ThreadNotFoundError",
+    "ThreadPendingError",
+    "Update",
+    "UpdateConflictError",
+    "emit",
+    "retry",
+    "runtime",
+    "timeout",
+]

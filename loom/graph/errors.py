@@ -1,0 +1,102 @@
+"""The errors of building and running a graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from loom.errors import LoomError
+from loom.graph.snapshot import Snapshot
+
+
+class GraphError(LoomError):
+    """The base of the errors below. They survive pickling, whatever their arguments."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BaseException.__new__, (type(self), *self.args), vars(self)
+
+
+class GraphBuildError(GraphError):
+    """`problems` lists every mistake that was found."""
+
+    def __init__(self, name: str, problems: Sequence[str]) -> None:
+        super().__init__("\n- ".join([f"The graph {name!r} cannot be built:", *problems]))
+        self.problems = tuple(problems)
+
+
+class NodeError(GraphError):
+    """A node, its update or one of its edges failed. `__cause__` is what was raised."""
+
+    def __init__(self, node: str, problem: str) -> None:
+        super().__init__(f"Node {node!r} failed: {problem}")
+        self.node = node
+
+
+class NodeTimeoutError(NodeError, TimeoutError):
+    """A node ran for longer than its `timeout` middleware allows."""
+
+
+class StepLimitError(GraphError):
+    """A run took more steps than `with_max_steps` allows. Its thread can be resumed."""
+
+
+class UpdateConflictError(GraphError):
+    """The order of parallel branches would decide a field's value, and discard a change."""
+
+    def __init__(self, field: str, nodes: Sequence[str]) -> None:
+        super().__init__(
+            f"The parallel nodes {' and '.join(map(repr, nodes))} both change {field!r}, and one "
+            "change would be lost. Give each its own field, or compute the new value from the "
+            "state that the Update is given."
+        )
+        self.field = field
+        self.nodes = tuple(nodes)
+
+
+class ThreadNotFoundError(GraphError, LookupError):
+    """There is no such thread or checkpoint."""
+
+
+class ThreadExistsError(GraphError):
+    """A bare state, or a fork, would replace a thread that exists."""
+
+
+class ThreadPendingError(GraphError):
+    """New input came for a thread that is paused or was cut short. `snapshot` is where it is."""
+
+    def __init__(self, thread: str, snapshot: Snapshot[Any]) -> None:
+        super().__init__(
+            f"Thread {thread!r} is unfinished (next: {', '.join(snapshot.next) or 'its edges'}). "
+            "Call resume() to go on, or pass restart=True to start again from its state."
+        )
+        self.snapshot = snapshot
+
+
+class ThreadMovedError(GraphError):
+    """An answer came for a thread that is no longer waiting for it."""
+
+
+class ThreadBusyError(GraphError):
+    """Another run held the thread for longer than this one would wait."""
+
+
+class ThreadLostError(GraphError):
+    """This run stalled and another took its thread, so its step was not saved."""
+
+
+class CheckpointError(GraphError):
+    """A stored thread is damaged, or does not fit this graph. It was left as it is."""
+
+
+def blame(node: str, error: Exception) -> Exception:
+    """What the caller gets for an error raised in `node`."""
+    if isinstance(error, ExceptionGroup):
+        own, others = error.split(LoomError)
+        if own is not None and others is None:
+            return blame(node, own.exceptions[0])
+    if not isinstance(error, LoomError):
+        wrapped = NodeError(node, f"{type(error).__name__}: {error}")
+        wrapped.__cause__ = error
+        return wrapped
+    note = f"Raised in node {node!r}."
+    if not isinstance(error, NodeError) and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error

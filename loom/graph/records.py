@@ -1,0 +1,71 @@
+"""The format of a checkpoint, and what can be done with one without knowing the state's type.
+
+A checkpoint is a JSON object. Empty members are left out.
+
+    s  steps taken          n  nodes to run        w  joins that wait     f  nodes finished
+    d  the state's patch    p  {node: [id, value]} o  {field: node}       c  {node: the same}
+
+The patch in a thread's oldest checkpoint sets the whole state. `c` lists every subgraph under way.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from loom.codec import Json, dumps
+from loom.codec.patching import patch_data
+from loom.graph.checkpointer import Checkpoint
+from loom.graph.errors import CheckpointError
+
+Entry: TypeAlias = dict[str, Any]
+
+MISFIT = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
+"""What a patch raises on something that it was not made for."""
+
+_loads = json.JSONDecoder().raw_decode
+
+
+def parse(checkpoint: Checkpoint) -> Entry:
+    entry: Entry = _loads(checkpoint.data.decode("utf-8", "surrogatepass"))[0]
+    return entry
+
+
+def replay(thread: str, checkpoints: Sequence[Checkpoint]) -> Entry:
+    """The last checkpoint, as it would be written if it were the first."""
+    whole: Entry = {}
+    with _reading(thread):
+        for checkpoint in checkpoints:
+            whole = _merge(whole, parse(checkpoint), None)
+    return whole
+
+
+def collapse(thread: str, checkpoints: Sequence[Checkpoint]) -> bytes:
+    """Data for the last checkpoint with which it needs none before it."""
+    return dumps(replay(thread, checkpoints))
+
+
+def plain_state(thread: str, checkpoints: Sequence[Checkpoint]) -> Json:
+    state: Json = replay(thread, checkpoints)["d"][1]
+    return state
+
+
+def _merge(whole: Entry, entry: Entry, outer: object) -> Entry:
+    if "d" in entry:
+        before = whole["d"][1] if "d" in whole else None
+        entry["d"] = ["=", patch_data(before, entry["d"], outer)]
+    elif "d" in whole:
+        entry["d"] = whole["d"]
+    if "c" in entry:
+        state, earlier = entry["d"][1] if "d" in entry else outer, whole.get("c", {})
+        for name, child in entry["c"].items():
+            _merge(earlier.get(name, {}), child, state)
+    return entry
+
+
+@contextmanager
+def _reading(thread: str) -> Iterator[None]:
+    try:
+        yield
+    except MISFIT as error:
+        raise CheckpointError(f"The checkpoints of thread {thread!r} are damaged.") from error

@@ -1,0 +1,120 @@
+"""A graph's edges: which are wrong, which fire, and which nodes must wait."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from loom.graph.commands import END, START
+from loom.graph.errors import NodeError, blame
+
+
+@frozen
+class Edge:
+    """Leads to `routes[choose(state)]`. Without `choose`, it always leads to its one route."""
+
+    source: str
+    routes: Mapping[Any, str]
+    choose: Callable[[Any], Any] | None = None
+    optional: bool = False
+
+
+class Wiring:
+    def __init__(self, nodes: Sequence[str], edges: Sequence[Edge]) -> None:
+        self.order = {name: index for index, name in enumerate(nodes)}
+        self.edges: dict[str, list[Edge]] = {name: [] for name in (START, *nodes)}
+        self._sources: dict[str, set[str]] = {}
+        for edge in edges:
+            self.edges.setdefault(edge.source, []).append(edge)
+            for target in edge.routes.values():
+                self._sources.setdefault(target, set()).add(edge.source)
+        self._distances: dict[tuple[str, frozenset[str]], dict[str, int]] = {}
+        self._gates: dict[str, frozenset[str]] = {}
+
+    def problems(self) -> Iterator[str]:
+        for source in self.edges:
+            if source == END:
+                yield "An edge leaves END."
+            elif source != START and source not in self.order:
+                yield f"An edge leaves the unknown node {source!r}."
+        for target, sources in self._sources.items():
+            if target != END and target not in self.order:
+                what = "START" if target == START else f"the unknown node {target!r}"
+                yield f"An edge from {min(sources)!r} leads to {what}."
+        if not self.edges[START]:
+            yield "No edge leaves START."
+        reachable = self._walk(START)
+        for name in self.order:
+            if name not in reachable:
+                yield f"Node {name!r} is unreachable from START."
+            if not self.edges[name]:
+                yield f"Node {name!r} is a dead end: give it an edge, to END if nothing follows."
+
+    def follow(self, source: str, state: object, prefix: str) -> tuple[str, ...]:
+        """The nodes that the edges from `source` lead to, for this state."""
+        targets: tuple[str, ...] = ()
+        for edge in self.edges[source]:
+            try:
+                key: Any = True if edge.choose is None else edge.choose(state)
+                target = edge.routes.get(bool(key) if edge.optional else key)
+                if type(key).__name__ == "coroutine":
+                    key.close()
+                    raise TypeError("a predicate or router is a plain function, not async")
+            except Exception as error:
+                failure = blame(prefix + source, error)
+                raise failure from failure.__cause__
+            if target is None:
+                if not edge.optional:
+                    problem = f"its router chose {key!r}, which is not in {list(edge.routes)}"
+                    raise NodeError(prefix + source, problem)
+            elif target != END:
+                targets += (target,)
+        return targets
+
+    def schedule(self, due: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The nodes that run now, in the order they were added, and the joins that wait."""
+        due = sorted(set(due), key=self.order.__getitem__)
+        waiting = {
+            name
+            for name in due
+            if len(self._sources[name]) > 1 and any(self._awaits(name, other) for other in due)
+        }
+        if len(waiting) == len(due):
+            return tuple(due), ()
+        return tuple(n for n in due if n not in waiting), tuple(n for n in due if n in waiting)
+
+    def _awaits(self, join: str, other: str) -> bool:
+        if other == join or join not in self._reach(other):
+            return False
+        if other not in self._reach(join):
+            return True
+        # In a loop each reaches the other. Only a way there within this round counts.
+        if join not in self._reach(other, self._gates_of(join)):
+            return False
+        if other not in self._reach(join, self._gates_of(other)):
+            return True
+        depth = self._reach(START)
+        return len(self._sources[other]) == 1 or depth[join] > depth[other]
+
+    def _gates_of(self, name: str) -> frozenset[str]:
+        """The nodes that every way from START to `name` passes."""
+        if name not in self._gates:
+            gates = (n for n in self.order if n != name and name not in self._walk(START, {n}))
+            self._gates[name] = frozenset(gates)
+        return self._gates[name]
+
+    def _reach(self, origin: str, avoiding: frozenset[str] = frozenset()) -> dict[str, int]:
+        if (origin, avoiding) not in self._distances:
+            self._distances[origin, avoiding] = self._walk(origin, avoiding)
+        return self._distances[origin, avoiding]
+
+    def _walk(self, origin: str, avoiding: Collection[str] = ()) -> dict[str, int]:
+        """How many edges away each reachable node is."""
+        distance, queue = {origin: 0}, [origin]
+        for name in queue:
+            for edge in self.edges.get(name, ()):
+                for target in edge.routes.values():
+                    if target not in distance and target not in avoiding:
+                        distance[target] = distance[name] + 1
+                        queue.append(target)
+        return distance
