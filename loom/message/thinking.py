@@ -8,6 +8,10 @@ carries a `prefix`, and `to_anthropic` sends it only where that still holds:
 - `STALE` from then on.
 """
 
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
 from attrs import evolve
 
 from loom.message.blocks import Thinking
@@ -26,3 +30,46 @@ def after_changed_prefix(message: Message, *, trust_fingerprints: bool = False) 
             content = content or list(message.content)
             content[index] = evolve(block, prefix=STALE)
     return message if content is None else evolve(message, content=content)
+
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(value: object) -> str:
+    from hashlib import sha256
+
+    return sha256(_canonical(value).encode()).hexdigest()[:24]
+
+
+class Prefix:
+    """A rolling fingerprint of a request, as "messages:tools". Unknown tools are "".
+
+    Blocks wait in `pending` with their role, so that a history without thinking is never hashed.
+    Cache breakpoints and the division into turns do not count, as they do not for the provider.
+    """
+
+    def __init__(self, tools: Callable[[], str]) -> None:
+        self.pending: list[tuple[str, Sequence[Mapping[str, object]]]] = []
+        self._tools = tools
+        self._tools_digest: str | None = None
+        self._messages = ""
+
+    def mark(self) -> str:
+        for role, blocks in self.pending:
+            for block in blocks:
+                if "cache_control" in block:
+                    block = {key: block[key] for key in block if key != "cache_control"}
+                self._messages = digest((self._messages, role, block))
+        self.pending.clear()
+        if self._tools_digest is None:
+            self._tools_digest = self._tools()
+        return f"{self._messages}:{self._tools_digest}"
+
+    def compare(self, mark: str | None) -> Literal["same", "changed", "unproven"]:
+        if mark is None:
+            return "unproven"
+        messages, _, tools = self.mark().partition(":")
+        marked_messages, _, marked_tools = mark.partition(":")
+        if messages != marked_messages or (tools and marked_tools and tools != marked_tools):
+            return "changed"
+        return "same" if tools == marked_tools else "unproven"

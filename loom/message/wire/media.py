@@ -6,7 +6,7 @@ in place of its payload.
 
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from attrs import evolve
 
@@ -98,6 +98,10 @@ def text_of(file: File) -> str:
         return a2b_base64(file.data or "").decode(errors="replace")
     except ValueError:
         raise ConfigError(f"The data of {file!r} is not base64.") from None
+
+
+def is_file(block: Block) -> TypeGuard[File]:
+    return isinstance(block, Media)
 
 
 def is_public(file: File) -> bool:

@@ -173,7 +173,7 @@ def _write_part(block: Block) -> Wire:
         hints = hints_of(block.native, FORMAT)
         kind = "refusal" if "refusal" in hints else "text"
         part = restored({"type": kind, kind: block.text}, hints)
-    elif isinstance(block, media.File):
+    elif media.is_file(block):
         part = media.write_file(FORMAT, block, _write_file)
     elif isinstance(block, Opaque) and block.format == FORMAT:
         part = copied(block.data)

@@ -1,0 +1,95 @@
+"""Formats whose two sides take turns, and where tool results are parts of the user's turn."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from attrs import evolve
+
+from loom.message.blocks import Block, Native, ToolCall
+from loom.message.messages import Assistant, Message, System, ToolResult, User
+from loom.message.wire.native import hints_of, keep, restored
+from loom.message.wire.reading import Wire
+
+EMPTY = "[empty message]"
+
+
+class Turn(NamedTuple):
+    """One turn as read. `hints` go to its first message; "outer" has its unknown fields."""
+
+    kind: type[System | User | Assistant]
+    pieces: list[Block | ToolResult]
+    hints: Wire
+
+
+def messages_of(
+    format: str, turns: Iterable[Turn], joins: Callable[[Message, Message], bool]
+) -> list[Message]:
+    """Split turns into messages. `joins` says which neighbours the writer puts in one turn."""
+    history: list[Message] = []
+    for turn in turns:
+        for position, message in enumerate(_split(turn)):
+            hints = {} if position else turn.hints
+            if history:
+                last = history[-1]
+                if type(message) is Assistant and type(last) is Assistant and _has_calls(last):
+                    # The results come after both turns, so both are one exchange.
+                    cuts = [*hints_of(last.native, format).get("cuts", ()), len(last.content)]
+                    last = evolve(last, content=last.content + message.content)
+                    history[-1] = _hinted(format, last, {"cuts": cuts})
+                    continue
+                if joins(last, message) != (position > 0):
+                    hints = {**hints, "turn": "same" if position else "new"}
+            history.append(_hinted(format, message, hints) if hints else message)
+    return history
+
+
+def _has_calls(message: Assistant) -> bool:
+    return any(type(block) is ToolCall for block in reversed(message.content))
+
+
+def _split(turn: Turn) -> list[Message]:
+    messages: list[Message] = []
+    blocks: list[Block] = []
+    for piece in turn.pieces:
+        if not isinstance(piece, ToolResult):
+            blocks.append(piece)
+            continue
+        if blocks:
+            messages.append(turn.kind(blocks))
+            blocks = []
+        messages.append(piece)
+    if blocks or not messages:
+        messages.append(turn.kind(blocks))
+    return messages
+
+
+def _hinted(format: str, message: Message, hints: Wire) -> Message:
+    native: Native | None = keep(format, **{**hints_of(message.native, format), **hints})
+    return message if native is None else evolve(message, native=native)
+
+
+def add_turn(
+    turns: list[Wire], role: str, key: str, parts: list[Wire], hints: Mapping[str, Any], join: bool
+) -> bool:
+    """Add parts to the last turn, or open a new one. True if one was opened."""
+    if "turn" in hints:
+        join = hints["turn"] == "same"
+    if join and turns and turns[-1]["role"] == role:
+        turns[-1][key] += parts
+        return False
+    turn = {"role": role, key: parts}
+    turns.append(restored(turn, hints, "outer") if hints else turn)
+    return True
+
+
+def steps_of(message: Assistant, hints: Mapping[str, Any]) -> list[tuple[Block, ...]]:
+    """The blocks of each turn that the message was read from: nearly always one."""
+    if "cuts" not in hints:
+        return [message.content]
+    cuts = hints["cuts"]
+    return [message.content[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def as_user_text(message: System) -> str:
+    """Instructions that come in mid-conversation. Moving them to the top would void the cache."""
+    return f"<system>\n{message.text}\n</system>"
