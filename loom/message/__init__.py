@@ -11,6 +11,7 @@ from loom.message.blocks import (
     Thinking,
     ToolCall,
 )
+from loom.message.counting import ApproximateCounter, TiktokenCounter, TokenCounter, count_tokens
 from loom.message.errors import (
     BudgetError,
     InvalidHistoryError,
@@ -18,6 +19,7 @@ from loom.message.errors import (
     VocabularyError,
     WireFormatError,
 )
+from loom.message.history import repair, validate
 from loom.message.messages import (
     Assistant,
     Message,
@@ -29,9 +31,21 @@ from loom.message.messages import (
     User,
 )
 from loom.message.spec import ToolSpec
-from loom.message.wire import from_openai, to_openai
+from loom.message.trim import TrimConfig, TrimStrategy, trim_messages
+from loom.message.wire import (
+    allows_thinking_budget,
+    from_anthropic,
+    from_gemini,
+    from_openai,
+    from_openai_responses,
+    to_anthropic,
+    to_gemini,
+    to_openai,
+    to_openai_responses,
+)
 
 __all__ = [
+    "ApproximateCounter",
     "Assistant",
     "Audio",
     "Block",
@@ -48,13 +62,28 @@ __all__ = [
     "System",
     "Text",
     "Thinking",
+    "TiktokenCounter",
+    "TokenCounter",
     "ToolCall",
     "ToolResult",
     "ToolSpec",
+    "TrimConfig",
+    "TrimStrategy",
     "Usage",
     "User",
     "VocabularyError",
     "WireFormatError",
+    "allows_thinking_budget",
+    "count_tokens",
+    "from_anthropic",
+    "from_gemini",
     "from_openai",
+    "from_openai_responses",
+    "repair",
+    "to_anthropic",
+    "to_gemini",
     "to_openai",
+    "to_openai_responses",
+    "trim_messages",
+    "validate",
 ]

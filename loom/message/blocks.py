@@ -1,6 +1,7 @@
 """The parts that a message is made of."""
 
 import json
+from binascii import a2b_base64
 from copy import deepcopy
 from typing import TypeAlias
 
@@ -67,7 +68,15 @@ class Audio(Media):
 
 @frozen(repr=False)
 class Document(Media):
-    pass
+    @property
+    def plain_text(self) -> str | None:
+        """The content, where this is a text file given as data."""
+        if self.data is None or not (self.media_type or "").startswith("text/"):
+            return None
+        try:
+            return a2b_base64(self.data).decode("utf-8", "replace")
+        except ValueError:
+            return None
 
 
 @frozen(repr=False)

@@ -50,15 +50,16 @@ def _blocks(content: str | Iterable[Block]) -> tuple[Block, ...]:
     return blocks
 
 
-class _Counted:
-    """Room for `count_tokens` to remember its results. It is no part of a message's value."""
+class _Memo:
+    """Room for counting and recall to remember their work. It is no part of a message's value."""
 
-    __slots__ = ("_counts",)
+    __slots__ = ("_counts", "_folded")
     _counts: tuple[tuple[object, int], ...]
+    _folded: str
 
 
 @frozen(repr=False)
-class _Message(_Counted):
+class _Message(_Memo):
     role: ClassVar[Role]
 
     content: tuple[Block, ...] = field(converter=_blocks)
@@ -68,6 +69,11 @@ class _Message(_Counted):
     )
     pinned: bool = field(default=False, kw_only=True)
     native: Native | None = field(default=None, kw_only=True)
+    # Pinned, or treated so. One slot, since every trim looks for these through the whole history.
+    _held: bool = field(init=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "_held", self.pinned)
 
     @property
     def text(self) -> str:
@@ -103,6 +109,9 @@ class User(_Message):
     note: Literal["summary", "digest", "ledger", "context"] | None = field(
         default=None, kw_only=True
     )
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "_held", self.pinned or self.note in ("summary", "digest"))
 
 
 @frozen(repr=False)

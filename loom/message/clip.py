@@ -1,0 +1,160 @@
+"""Shortening messages that are too large, with a visible mark."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Literal, TypeAlias
+
+from attrs import evolve
+
+from loom.codec import JsonObject
+from loom.message.blocks import Block, Document, Opaque, Text, Thinking, ToolCall, compact_json
+from loom.message.counting import TokenCounter, count_tokens
+from loom.message.messages import Assistant, Message
+
+TextSplitter: TypeAlias = Callable[[str], Sequence[str]]
+Side: TypeAlias = Literal["start", "end", "both"]
+
+
+def block_text(block: Block) -> str:
+    """A block as a reader would see it. Media is named, and thinking stays private."""
+    if isinstance(block, Text):
+        return block.text
+    if isinstance(block, ToolCall):
+        return f"{block.name}({block.args_json})"
+    if isinstance(block, Thinking):
+        return ""
+    if isinstance(block, Opaque):
+        return compact_json(block.data)
+    if isinstance(block, Document) and (text := block.plain_text) is not None:
+        return text
+    label = (block.name or block.url or "")[:200]
+    return f"[{type(block).__name__.lower()} {label}".rstrip() + "]"
+
+
+def full_text(message: Message) -> str:
+    """All that a message says, its calls included."""
+    content = message.content
+    if len(content) == 1 and type(content[0]) is Text:
+        return content[0].text
+    return "\n".join(filter(None, map(block_text, content)))
+
+
+def clip(
+    message: Message,
+    tokens: int,
+    counter: TokenCounter,
+    *,
+    keep: Side = "both",
+    splitter: TextSplitter | None = None,
+    hint: str = "",
+) -> Message | None:
+    """As much of `message` as fits in `tokens`, or None if not even the mark does."""
+    if count_tokens((message,), counter) <= tokens:
+        return message
+    shorten = _Shortener(message, keep, splitter, hint)
+    best = shorten(0)
+    if counter(best) > tokens:
+        return None
+    # Sizes grow from the small end, so a huge text is never counted again.
+    low, high = 0, max(tokens, 16)
+    while counter(longer := shorten(high)) <= tokens:
+        if high >= shorten.most:
+            return longer
+        best, low, high = longer, high, high * 2
+    while high - low > (1 if splitter else max(1, low // 64)):
+        middle = (low + high) // 2
+        if counter(longer := shorten(middle)) <= tokens:
+            best, low = longer, middle
+        else:
+            high = middle
+    return best
+
+
+def clip_together(
+    messages: Sequence[Message],
+    tokens: int,
+    counter: TokenCounter,
+    *,
+    splitter: TextSplitter | None = None,
+    hints: Sequence[str] = (),
+) -> tuple[Message, ...] | None:
+    """Fit all of `messages` in `tokens`. Small ones stay whole, and large ones share the rest."""
+    hints = hints or [""] * len(messages)
+    sizes = [count_tokens((message,), counter) for message in messages]
+    least = [
+        min(size, counter(_Shortener(message, "both", None, hint)(0)))
+        for message, size, hint in zip(messages, sizes, hints, strict=True)
+    ]
+    spare = tokens - sum(least)
+    if spare < 0:
+        return None
+    clipped = list(messages)
+    for done, i in enumerate(sorted(range(len(sizes)), key=lambda i: sizes[i] - least[i])):
+        share = least[i] + spare // (len(sizes) - done)
+        fitted = clip(messages[i], share, counter, splitter=splitter, hint=hints[i])
+        assert fitted is not None  # the share covers its least size
+        clipped[i] = fitted
+        spare -= count_tokens((fitted,), counter) - least[i]
+    return tuple(clipped)
+
+
+class _Shortener:
+    """Gives a message with each of its texts cut to so many characters."""
+
+    def __init__(
+        self, message: Message, keep: Side, splitter: TextSplitter | None, hint: str
+    ) -> None:
+        self.message, self.keep, self.splitter, self.hint = message, keep, splitter, hint
+        self.whole = full_text(message)
+        self.most = len(self.whole)
+        self._breaks: dict[str, list[int]] = {}
+
+    def __call__(self, size: int) -> Message:
+        if type(self.message) is not Assistant:
+            if size >= self.most:  # the text fits, so what was too large is its media
+                return evolve(self.message, content=f"{self.whole}\n[… clipped{self.hint} …]")
+            return evolve(self.message, content=self.text(self.whole, size))
+        blocks: list[Block] = []
+        for block in self.message.content:
+            if type(block) is ToolCall:
+                blocks.append(self.call(block, size))
+            elif type(block) is Thinking:
+                # Signed thinking cannot be edited, so it stays whole or goes.
+                if len(block.text) + len(block.signature or "") <= size:
+                    blocks.append(block)
+            elif (text := block_text(block)).strip():
+                blocks.append(Text(self.text(text, size)))
+        return evolve(self.message, content=blocks)
+
+    def call(self, call: ToolCall, size: int) -> ToolCall:
+        if len(call.args_json) <= max(size, 200):
+            return call
+        args: JsonObject = {"clipped": self.text(call.args_json, size)}
+        if size and call.args:
+            texts = {k: v if isinstance(v, str) else compact_json(v) for k, v in call.args.items()}
+            args = {
+                key: call.args[key] if len(text) <= max(size, 200) else self.text(text, size)
+                for key, text in texts.items()
+            }
+        return evolve(call, args=args, malformed_args=None)
+
+    def text(self, text: str, size: int) -> str:
+        if len(text) <= size:
+            return text
+        head = {"start": size, "end": 0, "both": size - size // 4}[self.keep]
+        tail = len(text) - (size - head)
+        if self.splitter and size:
+            if text not in self._breaks:
+                self._breaks[text] = _piece_edges(text, self.splitter(text))
+            head = max(edge for edge in self._breaks[text] if edge <= head)
+            tail = min(edge for edge in self._breaks[text] if edge >= tail)
+        mark = f"[… {tail - head} characters clipped{self.hint} …]"
+        return "\n".join(filter(None, (text[:head], mark, text[tail:])))
+
+
+def _piece_edges(text: str, pieces: Sequence[str]) -> list[int]:
+    """Where the pieces end in `text`, whether or not the splitter kept its separators."""
+    ends = accumulate(
+        pieces, lambda at, piece: max(at, text.find(piece, at)) + len(piece), initial=0
+    )
+    return [*ends, len(text)]
