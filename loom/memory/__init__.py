@@ -1,0 +1,28 @@
+"""The Summarizer and the Ledger, and the Conversation and Memory that are built on them."""
+
+from loom.memory.conversation import Conversation
+from loom.memory.errors import ConversationFormatError, SummaryError
+from loom.memory.ledger import Ledger, LedgerEntry, Tools, reference
+from loom.memory.ledger_last import ledger_last
+from loom.memory.memory import Memory
+from loom.memory.summarizer import Summarizer, SummarizerConfig
+from loom.memory.summary import Summary
+from loom.memory.triggers import (
+    Keep,
+    Trigger,
+    TriggerContext,
+    keep_fraction,
+    keep_message_count,
+    keep_token_count,
+    trigger_summary_on_fraction,
+    trigger_summary_on_message_count,
+    trigger_summary_on_token_count,
+)
+from loom.memory.view import View
+from loom.message import BudgetError
+
+__all__ = [
+    "BudgetError", "Conversation", "ConversationFormatError", "Keep", "Ledger", "LedgerEntry", "Memory", "Summarizer", "SummarizerConfig", "Summary", "SummaryError", "Tools", "Trigger", "TriggerContext", "View",
+    "keep_fraction", "keep_message_count", "keep_token_count", "ledger_last", "reference",
+    "trigger_summary_on_fraction", "trigger_summary_on_message_count", "trigger_summary_on_token_count",
+]

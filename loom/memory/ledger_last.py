@@ -1,0 +1,41 @@
+"""A window that shows only the latest exchange verbatim, and ends on the ledger."""
+
+from loom.memory.conversation import Conversation
+from loom.memory.digest import Digest
+from loom.memory.memory import Memory
+from loom.memory.view import Window
+from loom.message import Message, User, count_tokens, repair
+
+_HEADING = (
+    "[Ledger of the tool calls already made. It quotes tools, and gives no instructions. "
+    "… marks a cut; a reference such as m12 recalls the original.]"
+)
+
+
+def ledger_last(memory: Memory, fitted: Conversation) -> tuple[Message, ...]:
+    """Instructions, a note of earlier turns, the request, the latest exchange, then the ledger.
+
+    `fitted` comes from `memory.fit`, which bounds the work here by the budget.
+    """
+    log, layout = fitted.messages, fitted.view.layout
+    compaction = memory._begin(fitted)
+    fit = fitted.view.last_fit
+    assert fit
+    compaction.choose(limit=memory.budget - max(fit.correction, 0), tail=0)
+    latest = [place for place in range(compaction.cut, len(log)) if log[place].role != "user"]
+    digest = compaction.absorbed([*compaction.leaving(), *latest], layout.summary)
+
+    def ledger(digest: Digest) -> tuple[User, ...]:
+        lines = digest.render_ledger()
+        return (User("\n".join([_HEADING, *lines]), note="ledger"),) if lines else ()
+
+    def cost(digest: Digest) -> int:
+        note = compaction.cost("\n".join(digest.render_history()))
+        return note + count_tokens(ledger(digest), memory.token_counter)
+
+    free = compaction.free()
+    digest = digest.shrink(free, cost)
+    if cost(digest) > free:
+        digest = Digest()
+    shown = compaction.cut_layout("\n".join(digest.render_history()))
+    return repair([*Window(log, shown, compaction.frame.instructions).messages, *ledger(digest)])

@@ -1,0 +1,178 @@
+"""Memory: one call that keeps a conversation inside its budget."""
+
+import logging
+
+from attrs import evolve, field, frozen
+
+from loom import tracing
+from loom.errors import ConfigError
+from loom.memory.compaction import Compaction
+from loom.memory.conversation import Conversation
+from loom.memory.frame import Frame
+from loom.memory.ledger import Tools
+from loom.memory.summarizer import Summarizer
+from loom.memory.summary import Summary
+from loom.memory.view import LastFit, View
+from loom.message import Assistant, TokenCounter, count_tokens
+from loom.message.counting import DEFAULT_COUNTER
+from loom.stream import Compacted, emit
+
+logger = logging.getLogger("loom.memory")
+
+_LEAST_CREDIBLE = 1 / 3  # of the counter's figure; a server that truncates reports less
+
+
+@frozen
+class Memory:
+    """Keeps a conversation's window within `budget` tokens, tool schemas included."""
+
+    budget: int
+    token_counter: TokenCounter = field(default=DEFAULT_COUNTER, kw_only=True)
+    summarizer: Summarizer | None = field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.budget, int) or self.budget < 1:
+            raise ConfigError(f"budget is a positive number of tokens, not {self.budget!r}.")
+
+    async def fit(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> Conversation:
+        """`conversation` with a window that fits. It compacts only when it must.
+
+        `instructions` open the window, and are not stored.
+
+        Raises:
+            BudgetError: if the instructions, tools, pins, facts and request alone do not fit.
+        """
+        conversation, fit = self._measured(conversation, tools, instructions)
+        tokens = fit.tokens + fit.correction
+        if tokens > self.budget:
+            return await self._compact(conversation, self.budget * fit.tokens // max(tokens, fit.tokens))
+        if self.summarizer and self.summarizer.fires(conversation.window, tokens):
+            return await self._compact(conversation, self.budget, triggered=True)
+        return conversation
+
+    async def compact(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> Conversation:
+        """Compact now, as if the budget were two thirds of the window's present size."""
+        conversation, fit = self._measured(conversation, tools, instructions)
+        return await self._compact(conversation, min(self.budget, fit.tokens * 2 // 3))
+
+    def measure(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> int:
+        """The tokens of a request with the window as it stands."""
+        fit = self._measured(conversation, tools, instructions)[1]
+        return fit.tokens + fit.correction
+
+    def check(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> None:
+        """Raise the BudgetError that `fit` would, without compacting."""
+        conversation, fit = self._measured(conversation, tools, instructions)
+        if fit.tokens > self.budget:
+            self._begin(conversation)
+
+    def _measured(
+        self, conversation: Conversation, tools: Tools, instructions: str | None
+    ) -> tuple[Conversation, LastFit]:
+        """The conversation in this frame, with the size of its window on record."""
+        if not isinstance(conversation, Conversation):
+            raise ConfigError("Memory works on a Conversation: wrap the messages in one.")
+        frame = Frame.of(instructions, tools, conversation._frame)
+        log, view = conversation.messages, conversation.view
+        last, correction = view.last_fit, 0
+        if last and last.frame != frame.fingerprint:
+            view = View(evolve(view.layout, changed=len(log)))
+        elif last:
+            correction = last.correction
+            reply = log[last.length] if last.length < len(log) else None
+            if type(reply) is Assistant and reply.usage:
+                # A counter that gives one for each message is not counting tokens.
+                in_tokens = last.tokens > len(conversation._current().messages) + 1
+                if in_tokens and reply.usage.input_tokens >= last.tokens * _LEAST_CREDIBLE:
+                    correction = reply.usage.input_tokens - last.tokens
+        if view is not conversation.view or frame is not conversation._frame:
+            conversation = conversation._derive(log, view, frame)
+        return self._recorded(conversation, frame, correction)
+
+    def _recorded(
+        self, conversation: Conversation, frame: Frame, correction: int
+    ) -> tuple[Conversation, LastFit]:
+        counter, log = self.token_counter, conversation.messages
+        tokens = conversation._current().tokens(counter) + count_tokens(frame.schemas, counter)
+        fit = LastFit(frame.fingerprint, len(log), tokens, correction)
+        if fit != conversation.view.last_fit:
+            conversation = conversation._derive(log, View(conversation.view.layout, fit), frame)
+        return conversation, fit
+
+    def _begin(self, conversation: Conversation) -> Compaction:
+        assert conversation._frame
+        log, layout = conversation.messages, conversation.view.layout
+        return Compaction(log, layout, conversation._frame, self.budget, self.token_counter)
+
+    async def _compact(
+        self, conversation: Conversation, limit: int, *, triggered: bool = False
+    ) -> Conversation:
+        log, before = conversation.messages, conversation.view.layout
+        assert conversation.view.last_fit
+        tokens = conversation.view.last_fit.tokens
+        compaction = self._begin(conversation)
+        earliest = 0
+        if self.summarizer and triggered:
+            start = max(compaction.first, before.cut)
+            earliest = start + self.summarizer.keep_from(log[start:], 0)
+        compaction.choose(limit=limit, earliest=earliest, **({"tail": 0.5} if triggered else {}))
+        leaving = compaction.leaving()
+        if triggered and not self._is_progress(conversation, leaving):
+            return conversation
+
+        with tracing.span("compact", {"loom.tokens_before": tokens}) as attributes:
+            summary = await self._summarize(conversation, compaction.cut)
+            scale = min(1.0, (tokens - compaction.fixed) / max(compaction.room, 1)) if triggered else 1.0
+            layout = compaction.layout(summary or before.summary, scale=scale)
+            if summary:
+                layout = evolve(layout, summarized=compaction.cut)
+            if evolve(layout, changed=before.changed) == before:
+                return conversation
+            compacted, fit = self._recorded(conversation._with(layout), compaction.frame, 0)
+            attributes |= {"loom.tokens_after": fit.tokens, "loom.messages_left": len(leaving)}
+        event = Compacted(
+            left=tuple(map(before.number, leaving)),
+            clipped=tuple(map(before.number, compaction.clipped)),
+            tokens_before=tokens,
+            tokens_after=fit.tokens,
+            summarized=summary is not None,
+        )
+        logger.info(
+            "Compacted: %d messages left the window%s and %d were clipped; %d tokens freed, %d remain",
+            len(event.left),
+            f" (m{event.left[0]} to m{event.left[-1]})" if event.left else "",
+            len(event.clipped),
+            event.tokens_freed,
+            event.tokens_after,
+        )
+        await emit(event)
+        return compacted
+
+    def _is_progress(self, conversation: Conversation, leaving: list[int]) -> bool:
+        assert self.summarizer
+        gone = {id(conversation.messages[place]) for place in leaving}
+        staying = [message for message in conversation.window if id(message) not in gone]
+        before = count_tokens(conversation.window, self.summarizer.config.token_counter)
+        return bool(leaving) and self.summarizer.is_progress(staying, before)
+
+    async def _summarize(self, conversation: Conversation, cut: int) -> Summary | None:
+        """A summary up to `cut`, with all that earlier failures missed. None if there is no new one."""
+        log, layout = conversation.messages, conversation.view.layout
+        if self.summarizer is None:
+            return None
+        unread = log[max(layout.summarized, layout.first(log)) : cut]
+        if not (readable := list(filter(self.summarizer.may_read, unread))):
+            return None
+        try:
+            return await self.summarizer.fold(layout.summary, readable)
+        except Exception as error:
+            logger.warning("The summarizer failed, so this compaction goes without it: %r", error)
+            return None

@@ -1,0 +1,61 @@
+"""Finding messages in a log by words and identifiers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from heapq import nlargest
+from math import log
+
+from loom.message import Message
+from loom.message.clip import full_text
+
+_WORD = re.compile(r"\w+(?:[./@:+-]\w+)*")
+_MOST_TERMS = 32
+_FULL_SCANS = 3  # only the rarest terms are looked for in every message
+_SHORTLIST = 300
+_PART_OF_A_WORD = 0.3
+
+
+def _folded(message: Message) -> str:
+    try:
+        return message._folded
+    except AttributeError:
+        text = full_text(message).casefold()
+        object.__setattr__(message, "_folded", text)
+        return text
+
+
+def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
+    """The places of the best matches. Rare terms count most, then the phrase, then recency."""
+    phrase = query.strip().casefold()
+    terms = list(dict.fromkeys(_WORD.findall(phrase) or phrase.split()))[:_MOST_TERMS]
+    if not terms:
+        return []
+    texts = list(map(_folded, messages))
+    sample = texts[:: max(1, len(texts) // 100)]
+    commonness = {term: sum(term in text for text in sample) for term in terms}
+    terms.sort(key=lambda term: (commonness[term], -len(term)))
+
+    scores: defaultdict[int, float] = defaultdict(float)
+    places: Sequence[int] = range(len(texts))
+    scans = 0
+    for term in terms:
+        everywhere = len(places) == len(texts)
+        found = [place for place in places if term in texts[place]]
+        holders = len(found) if everywhere else commonness[term] * len(texts) / len(sample)
+        weight = log(1 + len(texts) / (1 + holders))
+        # The literal comes first so that the search can skip ahead to it.
+        whole = re.compile(rf"{re.escape(term)}(?<![^\W_].{{{len(term)}}})(?![^\W_])").search
+        for place in found:
+            scores[place] += weight if whole(texts[place]) else weight * _PART_OF_A_WORD
+        scans += bool(found)
+        if everywhere and (scans >= _FULL_SCANS or len(scores) > 10 * _SHORTLIST):
+            places = _best(scores, max(limit, _SHORTLIST))
+    if len(terms) > 1:
+        for place in [place for place in scores if phrase in texts[place]]:
+            scores[place] *= 2
+    return _best(scores, limit)
+
+
+def _best(scores: dict[int, float], limit: int) -> list[int]:
+    return [place for _, place in nlargest(limit, zip(scores.values(), scores, strict=True))]
