@@ -125,7 +125,7 @@ def _write(
 ) -> "_Request":
     def tools_digest() -> str:
         sent = [write_tool(t) if isinstance(t, ToolSpec) else copied(t) for t in tools or ()]
-        return "" if tools is None else digest([_uncached(tool) for tool in sent])
+        return "" if tools is None else digest([unknown(t, ("cache_control",)) for t in sent])
 
     request = _Request(history, Prefix(tools_digest), stamp_from, trusting=True)
     if request.saw_change and request.took_on_trust:
@@ -138,10 +138,6 @@ def _write(
 def _newest_tools(history: list[Message]) -> str:
     marks = (b.prefix or "" for m in reversed(history) for b in m.content if type(b) is Thinking)
     return next(filter(None, (mark.partition(":")[2] for mark in marks)), "")
-
-
-def _uncached(data: Wire) -> Wire:
-    return unknown(data, ("cache_control",)) if "cache_control" in data else data
 
 
 class _Request:

@@ -44,7 +44,8 @@ def _read_file(data: Wire, kind: type[media.File]) -> Block:
     spellings: dict[object, media.Spelling] = {"url": "url", "text": "text"}
     spelling = spellings.get(string(source, "type"), "base64")
     payload = source.get("url" if spelling == "url" else "data")
-    media_type, name = source.get("media_type"), data.get("title")
+    media_type = source.get("media_type") or ("text/plain" if spelling == "text" else None)
+    name = data.get("title")
     return media.read_file(FORMAT, data, _write_file, kind, payload, spelling, media_type, name)
 
 
@@ -98,8 +99,8 @@ def write_input(blocks: Iterable[Block]) -> list[Wire]:
 def _write_file(file: media.File) -> Wire | None:
     media_type = media.media_type_of(file)
     source: Wire
-    if isinstance(file, Document) and media.is_text(file):
-        source = {"type": "text", "media_type": "text/plain", "data": media.text_of(file)}
+    if (text := media.text_of(file)) is not None:
+        source = {"type": "text", "media_type": "text/plain", "data": text}
     elif media_type not in (_IMAGE_TYPES if isinstance(file, Image) else (media.PDF,)):
         return None
     elif file.data is not None:

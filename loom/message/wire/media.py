@@ -4,13 +4,12 @@ A part that Loom would spell otherwise is remembered as a template: the part its
 in place of its payload.
 """
 
-from binascii import a2b_base64, b2a_base64
+from binascii import b2a_base64
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 from attrs import evolve
 
-from loom.errors import ConfigError
 from loom.message.blocks import Audio, Block, Document, Image, Media, Native
 from loom.message.wire.native import hints_of
 from loom.message.wire.reading import Wire, copied
@@ -93,11 +92,8 @@ def url_of(file: File) -> str:
     return file.url or f"data:{media_type_of(file)};base64,{file.data}"
 
 
-def text_of(file: File) -> str:
-    try:
-        return a2b_base64(file.data or "").decode(errors="replace")
-    except ValueError:
-        raise ConfigError(f"The data of {file!r} is not base64.") from None
+def text_of(file: File) -> str | None:
+    return file.plain_text if isinstance(file, Document) else None
 
 
 def is_file(block: Block) -> TypeGuard[File]:
@@ -112,17 +108,12 @@ def is_public(file: File) -> bool:
     )
 
 
-def is_text(file: File) -> bool:
-    kind = media_type_of(file)
-    return file.data is not None and (kind.startswith("text/") or kind.endswith(("json", "xml")))
-
-
 def stand_in(block: Block) -> str:
     """What the model reads in place of a block that its provider cannot take."""
-    if not isinstance(block, Media):
+    if not is_file(block):
         return "[Content that only another provider can read is left out.]"
-    if is_text(block):
-        return text_of(block)
+    if (text := text_of(block)) is not None:
+        return text
     label = block.name or block.url or block.media_type or "held by another provider"
     return f"[A file that this model cannot read is left out: {label}]"
 

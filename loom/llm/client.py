@@ -1,0 +1,275 @@
+"""What all clients share. A provider adds only its mapping."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
+from urllib.parse import urlsplit
+
+from attrs import evolve, field, frozen
+
+from loom.codec import JsonObject
+from loom.errors import ConfigError
+from loom.llm.assembly import Assembly
+from loom.llm.errors import BrokenReplyError, MissingKeyError, ModelError
+from loom.llm.model import reported
+from loom.message import Assistant, Block, Message, StopReason, Text, Thinking, ToolSpec, Usage
+from loom.message.wire.reading import Wire, copied
+from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
+
+if TYPE_CHECKING:
+    import httpx
+
+CONTINUE = "Continue."
+"""Sent as the user's turn to providers that reject a request without one at its end."""
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every client takes. docs/models.md explains each."""
+
+    api_key: str | None
+    base_url: str | None
+    client: "httpx.AsyncClient | None"
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    stop: Sequence[str]
+    thinking: str | int | None
+    extra: JsonObject | None
+    headers: Mapping[str, str] | None
+    stream: bool | None
+    timeout: float | None
+    max_retries: int
+
+
+def _strings(value: Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+@frozen(kw_only=True)
+class Settings:
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: list[str] = field(default=(), converter=_strings)
+    thinking: str | int | None = None
+    extra: Wire | None = field(default=None, converter=copied, repr=False)
+    stream: bool | None = None
+    timeout: float | None = None
+    max_retries: int = 2
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in (("max_tokens", self.max_tokens), ("timeout", self.timeout)):
+            if value is not None and value <= 0:
+                raise ConfigError(f"{name} must be more than 0, not {value}.")
+        if self.max_retries < 0:
+            raise ConfigError(f"max_retries must be 0 or more, not {self.max_retries}.")
+        if isinstance(self.thinking, bool):
+            raise ConfigError('thinking is an effort such as "low", or a number of tokens.')
+
+
+class Client(ABC):
+    """A model behind an HTTP API."""
+
+    provider: ClassVar[str]
+    _default_url: ClassVar[str]
+    _url_variable: ClassVar[str]
+    _key_variables: ClassVar[tuple[str, ...]]
+    _assembly: ClassVar[type[Assembly]]
+
+    def __init__(self, model: str, **options: Unpack[Options]) -> None:
+        if not model:
+            raise ConfigError(f"{type(self).__name__} needs the name of a model.")
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            raise ConfigError(
+                f"{type(self).__name__} has no option {unknown[0]!r}. "
+                "Other request fields go in extra={...}."
+            )
+        self.name = model
+        given: Wire = dict(options)
+        self._http_client: httpx.AsyncClient | None = given.pop("client", None)
+        base_url, key = given.pop("base_url", None), given.pop("api_key", None)
+        self._base_url = self._address(
+            base_url or os.environ.get(self._url_variable) or self._default_url
+        )
+        address = urlsplit(self._base_url)
+        if address.scheme not in ("http", "https") or not address.hostname:
+            raise ConfigError("base_url must start with http:// or https://, and name a host.")
+        self._is_official = address.hostname == urlsplit(self._default_url).hostname
+        headers = dict(given.pop("headers", None) or {})
+        key = (self._find_key(bool(base_url), headers) if key is None else key).strip()
+        self._secrets = [secret for secret in (key, *headers.values()) if len(secret) >= 6]
+        self._headers = {
+            "content-type": "application/json",
+            **self._auth_headers(key),
+            **{name.lower(): value for name, value in headers.items()},
+        }
+        for name, value in self._headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ConfigError(f"The key or value for the {name} header is not plain ASCII.")
+        self._settings = Settings(**given)
+        self._check(self._settings)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    async def invoke(
+        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
+    ) -> Assistant:
+        """The model's reply. Its tokens go to a listening graph as they come."""
+        return await reported(self, lambda: self._invoke(_sendable(messages), tools))
+
+    async def count_tokens(
+        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
+    ) -> int:
+        """The provider's own count of a request's input tokens."""
+        path, body, key = self._count_request(self._body(_sendable(messages), tools, False))
+        reply = await self._send(path, body)
+        with self._reading():
+            return int(reply[key])
+
+    async def _invoke(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Assistant:
+        stream = self._streams()
+        request = self._body(messages, tools, stream)
+        assembly = self._assembly()
+        body = await self._send(self._path(stream), request, assembly)
+        with self._reading():
+            reply = self._reply(body, messages, request)
+        if not assembly.deltas and current_writer():
+            for block in reply.content:
+                if isinstance(block, Text | Thinking) and block.text:
+                    await emit(
+                        (TextDelta if isinstance(block, Text) else ThinkingDelta)(block.text)
+                    )
+        return reply
+
+    def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
+        return merged(self._request(messages, tools, stream), self._settings.extra or {})
+
+    async def _send(self, path: str, body: Wire | None, assembly: Assembly | None = None) -> Wire:
+        from loom.llm.transport import Transport
+
+        parts = assembly or self._assembly()
+
+        async def listener(event: Wire) -> None:
+            seen = len(parts.deltas)
+            with self._reading():
+                parts.add(event)
+            for delta in parts.deltas[seen:]:
+                if delta.text:
+                    await emit(delta)
+
+        timeout, retries = self._settings.timeout, self._settings.max_retries
+        transport = Transport(
+            repr(self), self._base_url, self._headers, self._http_client, timeout, retries
+        )
+        try:
+            reply = await transport.send(path, body, listener)
+        except ModelError as error:
+            for secret in self._secrets:  # Some servers quote the key that they refuse.
+                error.args = (str(error).replace(secret, "[hidden]"),)
+            raise
+        if reply is None:
+            with self._reading():
+                parts.join()
+                reply = parts.body()
+        if reply is None:
+            raise BrokenReplyError(f"{self!r} broke off before the end of its reply.")
+        return reply
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise BrokenReplyError(
+                f"{self!r} sent a reply that is not in its API's form ({error!r}). "
+                "Check base_url, and that the client suits the server."
+            ) from error
+
+    def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
+        for variable in self._key_variables:
+            if key := os.environ.get(variable, "").strip():
+                return key
+        is_local = urlsplit(self._base_url).hostname in ("localhost", "127.0.0.1", "::1")
+        if is_local or any(name.lower().endswith(("authorization", "key")) for name in headers):
+            return ""
+        names = " or ".join(self._key_variables)
+        raise MissingKeyError(f"{self!r} needs an API key. Set {names}, or pass api_key=.")
+
+    def _auth_headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    def _address(self, url: str) -> str:
+        return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/v1"
+
+    def _streams(self) -> bool:
+        stream = self._settings.stream
+        return current_writer() is not None if stream is None else stream
+
+    def _check(self, settings: Settings) -> None:
+        if isinstance(settings.thinking, int):
+            raise ConfigError(f'{self!r} takes thinking as an effort such as "low", not a number.')
+
+    def _count_request(self, body: Wire) -> tuple[str, Wire, str]:
+        """The path and body that count `body`'s tokens, and the field of the answer."""
+        raise ConfigError(
+            f"{self!r} has no endpoint that counts tokens. "
+            "Use a counter from loom.message, or a reply's usage."
+        )
+
+    @abstractmethod
+    def _path(self, stream: bool) -> str: ...
+
+    @abstractmethod
+    def _request(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
+    ) -> Wire: ...
+
+    @abstractmethod
+    def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant: ...
+
+
+def _sendable(messages: Sequence[Message]) -> list[Message]:
+    for index, message in enumerate(messages):
+        if not isinstance(message, Message):
+            raise ConfigError(
+                f"Message {index} is a {type(message).__name__}. "
+                "Pass Loom's messages, such as [User(text)] or from_openai(dicts)."
+            )
+    sendable = [
+        message for message in messages if message.content or not isinstance(message, Assistant)
+    ]
+    if not sendable:
+        raise ConfigError("A model needs at least one message.")
+    return sendable
+
+
+def present(**fields: object) -> Wire:
+    """The fields that are set."""
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {})}
+
+
+def merged(body: Wire, extra: Wire) -> Wire:
+    """Objects merge, `tools` are added to the call's own, and None removes a field."""
+    for key, value in extra.items():
+        if value is None:
+            body.pop(key, None)
+        elif isinstance(value, dict) and isinstance(body.get(key), dict):
+            body[key] = merged(dict(body[key]), value)
+        else:
+            body[key] = [*body.get(key, ()), *value] if key == "tools" else value
+    return body
+
+
+def finished(read: Sequence[Message], stop: StopReason, usage: Usage | None) -> Assistant:
+    """The reply that `read` holds, if any, with the stop reason that its calls imply."""
+    message = read[0] if read else Assistant(())
+    if not isinstance(message, Assistant):
+        raise ValueError(f"the reply has the role {message.role.value}")
+    content: list[Block] = [block for part in read for block in part.content]
+    message = evolve(message, content=content, usage=usage)
+    if stop in (StopReason.END, StopReason.TOOL_CALLS):
+        stop = StopReason.TOOL_CALLS if message.tool_calls else StopReason.END
+    return evolve(message, stop_reason=stop)

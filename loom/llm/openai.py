@@ -1,0 +1,121 @@
+"""OpenAI's Responses API. Nothing is stored on the server, so the window is the whole context."""
+
+from collections.abc import Sequence
+
+from attrs import evolve
+
+from loom.errors import ConfigError
+from loom.llm.assembly import Assembly
+from loom.llm.client import Client, Settings, finished, present
+from loom.llm.failures import error_from
+from loom.llm.openai_chat import function_of, read_usage
+from loom.message import Assistant, Block, Message, StopReason, Thinking, ToolSpec
+from loom.message.wire.native import hints_of
+from loom.message.wire.openai_responses import from_openai_responses, to_openai_responses
+from loom.message.wire.openai_responses_parts import FORMAT
+from loom.message.wire.reading import Wire
+from loom.stream import TextDelta, ThinkingDelta
+
+_DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
+    "response.output_text.delta": TextDelta,
+    "response.refusal.delta": TextDelta,
+    "response.reasoning_summary_text.delta": ThinkingDelta,
+    "response.reasoning_text.delta": ThinkingDelta,
+}
+_INCOMPLETE = {"max_output_tokens": StopReason.MAX_TOKENS, "content_filter": StopReason.REFUSAL}
+_COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "reasoning", "text")
+
+
+class _ResponsesAssembly(Assembly):
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[tuple[int, Wire]] = []
+        self._response: Wire | None = None
+
+    def add(self, event: Wire) -> None:
+        kind = event.get("type", "")
+        if kind in _DELTAS:
+            self.deltas.append(_DELTAS[kind](event["delta"]))
+        elif kind == "response.output_item.done":
+            self._items.append((event.get("output_index", 0), event["item"]))
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._response = {"status": kind.removeprefix("response."), **event["response"]}
+
+    def body(self) -> Wire | None:
+        if self._response and len(self._items) >= len(self._response.get("output") or ()):
+            self._items.sort(key=lambda entry: entry[0])
+            self._response["output"] = [item for _, item in self._items]
+        return self._response
+
+
+class OpenAI(Client):
+    """A model behind the Responses API."""
+
+    provider = "openai"
+    _default_url = "https://api.openai.com/v1"
+    _url_variable = "OPENAI_BASE_URL"
+    _key_variables = ("OPENAI_API_KEY",)
+    _assembly = _ResponsesAssembly
+
+    def _check(self, settings: Settings) -> None:
+        super()._check(settings)
+        if settings.stop:
+            raise ConfigError("The Responses API has no stop sequences. Use OpenAIChat.")
+
+    def _path(self, stream: bool) -> str:
+        return "/responses"
+
+    def _request(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
+    ) -> Wire:
+        settings = self._settings
+        if not (settings.extra or {}).get("store"):
+            messages = [_without_stored_reasoning(message) for message in messages]
+        return present(
+            model=self.name,
+            input=to_openai_responses(messages),
+            # Strict mode, the API's default, would make every optional argument required.
+            tools=[{"type": "function", **function_of(tool), "strict": False} for tool in tools],
+            store=False,
+            max_output_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            reasoning=present(effort=settings.thinking),
+            stream=stream,
+        )
+
+    def _count_request(self, body: Wire) -> tuple[str, Wire, str]:
+        counted = {key: body[key] for key in _COUNTED if key in body}
+        return "/responses/input_tokens", counted, "input_tokens"
+
+    def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
+        status = body.get("status") or "completed"
+        if status == "failed":
+            raise error_from(repr(self), body.get("error") or "the response failed")
+        output = body["output"]
+        usage = read_usage(body.get("usage"), "input_tokens", "output_tokens")
+        parts = (part for item in output for part in item.get("content") or ())
+        if status != "completed":
+            reason = (body.get("incomplete_details") or {}).get("reason", "")
+            stop = _INCOMPLETE.get(reason, StopReason.OTHER)
+        elif any(isinstance(part, dict) and part.get("type") == "refusal" for part in parts):
+            stop = StopReason.REFUSAL
+        elif usage and usage.output_tokens == request.get("max_output_tokens"):
+            stop = StopReason.MAX_TOKENS  # llama.cpp calls a cut-off reply completed.
+        else:
+            stop = StopReason.END
+        return finished(from_openai_responses(output), stop, usage)
+
+
+def _without_stored_reasoning(message: Message) -> Message:
+    """Reasoning that is only an id would be looked up on the server, which has kept nothing."""
+    for block in message.content:
+        if _is_only_an_id(block):
+            return evolve(message, content=[b for b in message.content if not _is_only_an_id(b)])
+    return message
+
+
+def _is_only_an_id(block: Block) -> bool:
+    if not isinstance(block, Thinking) or block.signature:
+        return False
+    return not hints_of(block.native, FORMAT).get("item", {}).get("content")

@@ -1,0 +1,194 @@
+"""OpenAI's Chat Completions API, and the many servers that copy it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from secrets import token_hex
+from typing import ClassVar
+
+from loom.llm.assembly import Assembly
+from loom.llm.client import Client, finished, present
+from loom.llm.failures import error_from
+from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
+from loom.message.wire.openai_chat import REASONING_FIELDS, from_openai, to_openai
+from loom.message.wire.reading import Wire
+from loom.stream import TextDelta, ThinkingDelta
+
+_STOPS = {
+    "stop": StopReason.END,
+    "eos": StopReason.END,
+    "tool_calls": StopReason.TOOL_CALLS,
+    "function_call": StopReason.TOOL_CALLS,
+    "length": StopReason.MAX_TOKENS,
+    "model_length": StopReason.MAX_TOKENS,
+    "content_filter": StopReason.REFUSAL,
+}
+_REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
+_MISTRAL_MODEL = re.compile(r"mi[sx]tral|(code|dev|magi|mini)stral|pixtral", re.IGNORECASE)
+
+
+class _ChatAssembly(Assembly):
+    def __init__(self) -> None:
+        super().__init__()
+        self._message: Wire = {}
+        self._calls: list[Wire] = []
+        self._by_index: dict[object, Wire] = {}
+        self._reason = self._usage = None
+        self._done = False
+
+    def add(self, event: Wire) -> None:
+        self._usage = event.get("usage") or self._usage
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                self._reason = choice.get("finish_reason") or self._reason
+                self._add_delta(choice.get("delta") or {})
+        # Usage and [DONE] follow the finish reason. A server may leave out one of them.
+        self._done |= bool(self._reason and (not event or event.get("usage")))
+
+    def _add_delta(self, delta: Wire) -> None:
+        for key, value in delta.items():
+            if not value:
+                continue
+            if key == "tool_calls":
+                for piece in value:
+                    self._add_call(piece)
+            elif isinstance(value, list):
+                self._message.setdefault(key, []).extend(value)
+            elif key in ("content", "refusal", *REASONING_FIELDS):
+                self.extend(self._message, key, value)
+                if key not in REASONING_FIELDS:
+                    self.deltas.append(TextDelta(value))
+                elif key == "reasoning_content" or not delta.get("reasoning_content"):
+                    self.deltas.append(ThinkingDelta(value))
+            else:
+                self._message[key] = value
+
+    def _add_call(self, piece: Wire) -> None:
+        call, id = self._by_index.get(piece.get("index")), piece.get("id")
+        function = piece.get("function") or {}
+        # Some servers give every call the same index, or none.
+        if call is None or (function.get("name") and id and call.get("id") not in (None, id)):
+            call = self._by_index[piece.get("index")] = {}
+            self._calls.append(call)
+        for key, value in piece.items():
+            if key in ("function", "custom") and value:
+                body = call.setdefault(key, {})
+                for name, text in value.items():
+                    if name in ("arguments", "input") and isinstance(text, str):
+                        self.extend(body, name, text)
+                    elif text:
+                        body[name] = text
+            elif value:
+                call.setdefault(key, value)
+
+    def body(self) -> Wire | None:
+        message = {**self._message, "tool_calls": self._calls}
+        choice = {"message": message, "finish_reason": self._reason}
+        return {"choices": [choice], "usage": self._usage} if self._done else None
+
+
+class OpenAIChat(Client):
+    """A model behind Chat Completions: OpenAI's or, with `base_url`, a compatible server's."""
+
+    provider = "openai"
+    _default_url = "https://api.openai.com/v1"
+    _url_variable = "OPENAI_BASE_URL"
+    _key_variables: ClassVar[tuple[str, ...]] = ("OPENAI_API_KEY",)
+    _assembly = _ChatAssembly
+
+    def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
+        if has_base_url and not self._is_official:
+            return ""  # OpenAI's key is not for another company's server.
+        return super()._find_key(has_base_url, headers)
+
+    def _path(self, stream: bool) -> str:
+        return "/chat/completions"
+
+    def _request(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
+    ) -> Wire:
+        settings, sent = self._settings, to_openai(messages)
+        is_openai = self.provider == "openai" and (
+            self._is_official or _REASONING_MODEL.match(self.name)
+        )
+        if not is_openai:
+            sent = _for_chat_templates(sent)
+        is_mistral = _MISTRAL_MODEL.search(self.name)
+        if is_mistral:
+            _shorten_ids(sent)
+        return present(
+            model=self.name,
+            messages=sent,
+            tools=[{"type": "function", "function": function_of(tool)} for tool in tools],
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop=settings.stop,
+            reasoning_effort=settings.thinking,
+            stream=stream,
+            stream_options={"include_usage": True} if stream else None,
+            **{"max_completion_tokens" if is_openai else "max_tokens": settings.max_tokens},
+        )
+
+    def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
+        choice = body["choices"][0]
+        if choice.get("finish_reason") == "error":
+            raise error_from(repr(self), choice.get("error") or "the reply failed part-way")
+        message: Wire = {"content": None, **present(**choice["message"]), "role": "assistant"}
+        for call in message.get("tool_calls", ()):
+            call.pop("index", None)
+            call["id"] = call.get("id") or f"call_{token_hex(8)}"
+        stop = _STOPS.get(choice.get("finish_reason") or "stop", StopReason.OTHER)
+        if message.get("refusal"):
+            stop = StopReason.REFUSAL
+        usage = read_usage(body.get("usage"), "prompt_tokens", "completion_tokens")
+        return finished(from_openai([message]), stop, usage)
+
+
+def function_of(tool: ToolSpec) -> Wire:
+    parameters = {"type": "object", **tool.parameters}
+    return present(name=tool.name, description=tool.description, parameters=parameters)
+
+
+def read_usage(usage: Wire | None, input: str, output: str) -> Usage | None:
+    if not usage:
+        return None
+    cache = usage.get(f"{input}_details") or {}
+    return Usage(
+        input_tokens=usage.get(input) or 0,
+        output_tokens=usage.get(output) or 0,
+        cache_read_tokens=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
+        cache_write_tokens=cache.get("cache_write_tokens") or 0,
+    )
+
+
+def _for_chat_templates(messages: list[Wire]) -> list[Wire]:
+    """Many open models' templates want one system message, first, and then strict turns."""
+    sent: list[Wire] = []
+    for message in messages:
+        last = sent[-1] if sent else {}
+        if message["role"] == "system" and last.get("role", "system") != "system":
+            message = {**message, "role": "user"}
+        is_repeat = message["role"] == last.get("role") and message["role"] != "tool"
+        if is_repeat and not last.get("tool_calls"):
+            content = _joined(last.get("content"), message.get("content"))
+            sent[-1] = {**last, **message, "content": content}
+        else:
+            sent.append(message)
+    return sent
+
+
+def _joined(*contents: str | list[Wire] | None) -> str | list[Wire]:
+    given = [content for content in contents if content]
+    if all(isinstance(content, str) for content in given):
+        return "\n\n".join(map(str, given))
+    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in given)
+    return [part for parts in lists for part in parts]
+
+
+def _shorten_ids(messages: list[Wire]) -> None:
+    """Mistral's models take only ids of nine letters and digits."""
+    for message in messages:
+        for holder in (message, *(message.get("tool_calls") or ())):
+            key = "tool_call_id" if holder is message else "id"
+            if key in holder and not re.fullmatch(r"[a-zA-Z0-9]{9}", holder[key]):
+                holder[key] = sha256(holder[key].encode(errors="replace")).hexdigest()[:9]

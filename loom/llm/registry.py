@@ -1,0 +1,29 @@
+"""Clients by name."""
+
+from typing import Unpack
+
+from loom.errors import ConfigError
+from loom.llm.anthropic import Anthropic
+from loom.llm.client import Client, Options
+from loom.llm.gemini import Gemini
+from loom.llm.ollama import Ollama
+from loom.llm.openai import OpenAI
+from loom.llm.openai_chat import OpenAIChat
+
+_PROVIDERS: dict[str, type[Client]] = {
+    "anthropic": Anthropic,
+    "gemini": Gemini,
+    "ollama": Ollama,
+    "openai": OpenAI,
+    "openai-chat": OpenAIChat,
+}
+
+
+def connect(name: str, **options: Unpack[Options]) -> Client:
+    """The client for "provider:model", such as "openai:gpt-5-mini" or "ollama:qwen3:8b"."""
+    provider, _, model = name.strip().partition(":")
+    if provider not in _PROVIDERS or not model:
+        raise ConfigError(
+            f'{name!r} is not "provider:model". The providers are {", ".join(_PROVIDERS)}.'
+        )
+    return _PROVIDERS[provider](model, **options)
