@@ -1,0 +1,131 @@
+"""The embedded backend."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any, ClassVar
+
+from loom.errors import ConfigError
+from loom.storage.database import Database
+from loom.storage.driver import Sql, T
+from loom.storage.errors import FormatError, StorageError, UnavailableError
+
+LOCK_WAIT = 30.0
+CHECKED_BYTES = 256_000_000
+"""A larger file would take seconds to check on opening, so its damage is found on reading."""
+
+_WORDS = {
+    "NOW": "((julianday('now') - 2440587.5) * 86400.0)",
+    "SERIAL": "INTEGER",
+    "TEXT": "TEXT",
+    "BYTES": "BLOB",
+    "LOCK_ROWS": "",
+    "LOCK_SCHEMA": "SELECT 1",
+    "LIST_TABLES": "SELECT name FROM sqlite_master WHERE type = 'table'",
+}
+_SETTINGS = (
+    "synchronous = FULL",
+    "secure_delete = ON",
+    # A short log is soon overwritten in place, which syncs faster than one that grows.
+    "wal_autocheckpoint = 200",
+    "journal_size_limit = 4000000",
+)
+
+
+class SQLite(Database):
+    """A database in one file, which the processes of one machine may share, or ":memory:"."""
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+        if not os.fspath(path) or "://" in os.fspath(path):
+            raise ConfigError("SQLite takes a file's path or ':memory:'. For a URL, use Postgres.")
+        super().__init__(_Driver(os.fspath(path)), create)
+
+
+class _Driver:
+    lanes = 1
+    owns_database: ClassVar[bool] = True
+
+    def __init__(self, path: str) -> None:
+        self.name = f"The database {path!r}"
+        self._file = None if path == ":memory:" else Path(path).expanduser().absolute()
+        self._lock = Lock()
+        self._connection: sqlite3.Connection | None = None
+
+    def open(self, set_up: Callable[[], None], create: bool) -> None:
+        file = self._file
+        if file and not (file.parent if create else file).exists():
+            missing = f"there is no folder {str(file.parent)!r}" if create else "no such file"
+            raise StorageError(f"{self.name} does not exist: {missing}.")
+        uri = f"{file.as_uri()}?mode={'rwc' if create else 'rw'}" if file else ":memory:"
+        with self._translating():
+            self._connection = sqlite3.connect(
+                uri, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
+            )
+            if file and file.stat().st_size <= CHECKED_BYTES:
+                ((verdict,),) = self._sql("PRAGMA quick_check(1)")
+                if verdict != "ok":
+                    raise FormatError(f"{self.name} is damaged: {verdict.splitlines()[-1]}.")
+            for setting in _SETTINGS:
+                self._sql(f"PRAGMA {setting}")
+        set_up()
+        # This statement does not wait for a lock by itself.
+        deadline = time.monotonic() + LOCK_WAIT
+        while True:
+            try:
+                with self._translating():
+                    self._sql("PRAGMA journal_mode = WAL")
+                return
+            except UnavailableError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
+        with self._lock, self._translating():
+            self._sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            assert self._connection is not None
+            with self._connection:
+                return work(self._sql)
+
+    def scrub(self) -> None:
+        # If another program is reading, the log is emptied by a later delete or on closing.
+        with self._lock, self._translating():
+            self._sql("PRAGMA busy_timeout = 1000")
+            try:
+                self._sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._sql(f"PRAGMA busy_timeout = {LOCK_WAIT * 1000:.0f}")
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.close()
+
+    def _sql(self, statement: str, values: Mapping[str, object] = {}, /) -> list[Any]:
+        if self._connection is None:
+            raise StorageError(f"{self.name} is closed.")
+        return self._connection.execute(_translate(statement), values).fetchall()
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise FormatError(f"{self.name} is damaged, or not Loom's: {error}.") from error
+            if code == sqlite3.SQLITE_BUSY:
+                raise UnavailableError(f"{self.name} is locked by another program.") from error
+            hint = " Is the disk full?" if code == sqlite3.SQLITE_IOERR else ""
+            raise StorageError(f"{self.name} failed: {error}.{hint}") from error
+
+
+@cache
+def _translate(statement: str) -> str:
+    return statement.format_map(_WORDS)
