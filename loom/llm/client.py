@@ -167,8 +167,7 @@ class Client(ABC):
         try:
             reply = await transport.send(path, body, listener)
         except ModelError as error:
-            for secret in self._secrets:  # Some servers quote the key that they refuse.
-                error.args = (str(error).replace(secret, "[hidden]"),)
+            self._hide_secrets(error)
             raise
         if reply is None:
             with self._reading():
@@ -182,11 +181,18 @@ class Client(ABC):
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except ModelError as error:
+            self._hide_secrets(error)
+            raise
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise BrokenReplyError(
                 f"{self!r} sent a reply that is not in its API's form ({error!r}). "
                 "Check base_url, and that the client suits the server."
             ) from error
+
+    def _hide_secrets(self, error: ModelError) -> None:
+        for secret in self._secrets:  # Some servers quote the key that they refuse.
+            error.args = (str(error).replace(secret, "[hidden]"),)
 
     def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
         for variable in self._key_variables:

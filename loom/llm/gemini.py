@@ -29,8 +29,10 @@ class _GeminiAssembly(Assembly):
         self._reason = None
 
     def add(self, event: Wire) -> None:
-        usage = self._body.get("usageMetadata", {}) | (event.get("usageMetadata") or {})
-        self._body.update(event, usageMetadata=usage)
+        if "promptTokenCount" in (event.get("usageMetadata") or ()):
+            self._body["usageMetadata"] = event["usageMetadata"]
+        if event.get("promptFeedback"):
+            self._body["promptFeedback"] = event["promptFeedback"]
         for candidate in event.get("candidates") or ():
             if not candidate.get("index"):
                 self._reason = candidate.get("finishReason") or self._reason

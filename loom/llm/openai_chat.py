@@ -134,9 +134,12 @@ class OpenAIChat(Client):
         if choice.get("finish_reason") == "error":
             raise error_from(repr(self), choice.get("error") or "the reply failed part-way")
         message: Wire = {"content": None, **present(**choice["message"]), "role": "assistant"}
+        taken = {None, ""}  # Some servers give no ids, or one id to every call.
         for call in message.get("tool_calls", ()):
             call.pop("index", None)
-            call["id"] = call.get("id") or f"call_{token_hex(8)}"
+            if call.get("id") in taken:
+                call["id"] = f"call_{token_hex(8)}"
+            taken.add(call["id"])
         stop = _STOPS.get(choice.get("finish_reason") or "stop", StopReason.OTHER)
         if message.get("refusal"):
             stop = StopReason.REFUSAL

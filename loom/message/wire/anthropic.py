@@ -7,7 +7,7 @@ from attrs import evolve
 
 from loom.message.blocks import Block, Opaque, Text, Thinking, ToolCall
 from loom.message.errors import WireFormatError
-from loom.message.messages import Assistant, Message, System, ToolResult, User
+from loom.message.messages import Assistant, Message, StopReason, System, ToolResult, User
 from loom.message.spec import ToolSpec
 from loom.message.thinking import STALE, Prefix, digest
 from loom.message.wire import anthropic_blocks as blocks
@@ -152,8 +152,8 @@ class _Request:
         self.saw_change = self.took_on_trust = False
         self._prefix, self._trusting = prefix, trusting
         self._stamp_from = len(history) if stamp_from is None else stamp_from
-        self._ids = CallIds(unique=True, plain=True)
-        self._server_calls: set[object] = set()
+        self._ids = CallIds(plain=True)
+        self._server_calls: set[str] = set()
         start = next((i for i, m in enumerate(history) if type(m) is not System), len(history))
         self.system = self._system(history[:start])
         for index in range(start, len(history)):
@@ -196,7 +196,7 @@ class _Request:
     def _assistant(self, index: int, message: Assistant, hints: Mapping[str, Any]) -> None:
         stamped: list[Block] | None = [] if index >= self._stamp_from else None
         pending = self._prefix.pending
-        for step in steps_of(message, hints):
+        for step, step_hints in steps_of(message, hints):
             content = []
             for block in step:
                 if stamped is not None:
@@ -206,8 +206,7 @@ class _Request:
                 if data := self._output(index, block):
                     content.append(data)
                     pending.append(("assistant", [data]))
-            self._add("assistant", content, hints)
-            hints = {"turn": "new", "list": True}
+            self._add("assistant", content, step_hints)
         if stamped is not None:
             self.history[index] = evolve(message, content=stamped)
 
@@ -235,7 +234,11 @@ class _Request:
     def _is_paired(self, index: int, data: Wire) -> bool:
         """False for half of a server tool's exchange, as a cut or an interruption leaves it."""
         if "tool_use_id" in data and data.get("type") != "tool_result":
-            return data["tool_use_id"] in self._server_calls
+            # A finished reply at the very end is being read back, not sent.
+            last = self.history[-1]
+            is_paused = isinstance(last, Assistant) and last.stop_reason is StopReason.PAUSE
+            is_final = index == len(self.history) - 1 and not is_paused
+            return is_final or str(data["tool_use_id"]) in self._server_calls
         if not str(data.get("type")).endswith("_tool_use"):
             return True
         for later in map(self.history.__getitem__, range(index, len(self.history))):
@@ -244,5 +247,5 @@ class _Request:
             answered = (b.data.get("tool_use_id") for b in later.content if type(b) is Opaque)
             if data.get("id") in answered:
                 break
-        self._server_calls.add(data.get("id"))
+        self._server_calls.add(str(data.get("id")))
         return True

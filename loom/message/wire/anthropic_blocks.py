@@ -7,7 +7,7 @@ from loom.message.messages import ToolResult
 from loom.message.wire import media
 from loom.message.wire.calls import read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Wire, as_dicts, copied, nested, string
+from loom.message.wire.reading import Wire, as_dicts, copied, nested, optional_string, string
 
 FORMAT = "anthropic"
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
@@ -30,7 +30,9 @@ def read_block(data: Wire, *, alone: bool = False) -> Block:
         return read_call(FORMAT, id, name, args, extra)
     if kind == "thinking":
         native = keep(FORMAT, unknown(data, ("type", "thinking", "signature")))
-        return Thinking(string(data, "thinking"), data.get("signature") or None, native=native)
+        return Thinking(
+            string(data, "thinking"), optional_string(data, "signature") or None, native=native
+        )
     if kind == "redacted_thinking":
         native = keep(FORMAT, unknown(data, ("type", "data")), redacted=True)
         return Thinking("", string(data, "data"), native=native)

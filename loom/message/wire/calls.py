@@ -40,14 +40,17 @@ def arguments_text(call: ToolCall, hints: Mapping[str, Any]) -> str:
     return call.args_json
 
 
+def legal_id(id: str, *, plain: bool = False) -> str:
+    """`id`, unless it is empty, too long or, with `plain`, more than letters, digits, _ and -."""
+    if 0 < len(id) <= MAX_ID_LENGTH and not (plain and _ILLEGAL.search(id)):
+        return id
+    return f"{_ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
+
+
 class CallIds:
-    """Ids for one request. Each depends only on what precedes it, so a growing window keeps them.
+    """Distinct, legal ids. Each depends only on those before it, so a growing window keeps them."""
 
-    They are distinct within an exchange and, with `unique`, within the request.
-    """
-
-    def __init__(self, *, unique: bool, plain: bool = False) -> None:
-        self._unique = unique
+    def __init__(self, *, plain: bool = False) -> None:
         self._plain = plain
         self._uses: dict[str, int] = {}
         self._waiting: dict[str, list[str]] = {}
@@ -57,9 +60,7 @@ class CallIds:
         if self._answered:
             self._answered = False
             self._waiting.clear()
-            if not self._unique:
-                self._uses.clear()
-        sent = legal = self._legal(id)
+        sent = legal = legal_id(id, plain=self._plain)
         while sent in self._uses:
             self._uses[legal] += 1
             sent = f"{legal[:54]}_{self._uses[legal]}"
@@ -70,11 +71,4 @@ class CallIds:
     def for_result(self, id: str) -> str:
         self._answered = True
         waiting = self._waiting.get(id)
-        if not waiting:
-            return self._legal(id)
-        return waiting.pop(0) if len(waiting) > 1 else waiting[0]
-
-    def _legal(self, id: str) -> str:
-        if 0 < len(id) <= MAX_ID_LENGTH and not (self._plain and _ILLEGAL.search(id)):
-            return id
-        return f"{_ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
+        return waiting.pop(0) if waiting else legal_id(id, plain=self._plain)

@@ -11,7 +11,16 @@ from loom.message.wire import gemini_parts as parts
 from loom.message.wire.calls import CallIds
 from loom.message.wire.gemini_parts import FORMAT, spelled
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Item, Wire, as_dicts, copied, nested, read_each, string
+from loom.message.wire.reading import (
+    Item,
+    Wire,
+    as_dicts,
+    copied,
+    nested,
+    optional_string,
+    read_each,
+    string,
+)
 from loom.message.wire.turns import EMPTY, Turn, add_turn, as_user_text, messages_of, steps_of
 
 # Gemini 3 wants a signature on each step's first call. This one stands for "not written by you".
@@ -118,7 +127,7 @@ class Reader:
         if position is None:
             position = next((i for i, call in enumerate(waiting) if call.name == name), None)
         call = None if position is None else waiting.pop(position)
-        call_id = call.id if call else id or name
+        call_id = call.id if call else optional_string(data, "id") or name
         echoed = None if call and "no_id" in hints_of(call.native, FORMAT) else call_id
         response = {} if data.get("response") is None else nested(data, "response")
         field, value = next(iter(response.items()), (None, None))
@@ -144,7 +153,7 @@ class Reader:
 class _Writer:
     def __init__(self) -> None:
         self._turns: list[Wire] = []
-        self._ids = CallIds(unique=False)
+        self._ids = CallIds()
         self._calls: dict[str, tuple[int, Wire]] = {}
         self._results: list[ToolResult] = []
         self._roles: list[tuple[Wire, str]] = []
@@ -158,9 +167,8 @@ class _Writer:
             self._add_results()
         hints = hints_of(message.native, FORMAT)
         if isinstance(message, Assistant):
-            for step in steps_of(message, hints):
-                self._add("model", self._step(step), hints, join=True)
-                hints = {"turn": "new"}
+            for step, step_hints in steps_of(message, hints):
+                self._add("model", self._step(step), step_hints, join=True)
         elif isinstance(message, User):
             content = parts.write_input(message.content) or [{"text": EMPTY}]
             self._add("user", content, hints, join=not self._after_results)
@@ -223,7 +231,8 @@ class _Writer:
         files: list[Wire] = []
         for index, (_, call, message, hints) in enumerate(answers):
             self._add("user", [_response(message, call, hints, files)], hints, join=index > 0)
-        self._results, self._calls, self._after_results = [], {}, True
+        self._results, self._calls, self._ids = [], {}, CallIds()
+        self._after_results = True
         self._add("user", files, {}, join=False)
 
 

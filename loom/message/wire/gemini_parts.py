@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thinking
 from loom.message.wire import media
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Wire, copied, nested, string
+from loom.message.wire.reading import Wire, copied, nested, optional_string, string
 
 FORMAT = "gemini"
 _SNAKE_CASE = {
@@ -37,7 +37,7 @@ def read_part(part: Wire) -> Block:
         native = keep(
             FORMAT, unknown(part, ("text", "thought", key)), key=key or "thoughtSignature"
         )
-        return Thinking(text, part.get(key), native=native)
+        return Thinking(text, optional_string(part, key), native=native)
     if key := spelled(part, "inlineData") or spelled(part, "fileData"):
         file = nested(part, key)
         media_type = file.get(spelled(file, "mimeType"))

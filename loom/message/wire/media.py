@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 from attrs import evolve
 
 from loom.message.blocks import Audio, Block, Document, Image, Media, Native
+from loom.message.errors import WireFormatError
 from loom.message.wire.native import hints_of
 from loom.message.wire.reading import Wire, copied
 
@@ -35,6 +36,8 @@ def read_file(
     name: str | None = None,
 ) -> File:
     """The block for `part`. With no payload it stands for a file that the provider holds."""
+    if not isinstance(media_type, str | None) or not isinstance(name, str | None):
+        raise WireFormatError("a file's name and media type must be strings")
     if not isinstance(payload, str):
         return kind(media_type=media_type, name=name, native=Native(format, {"part": copied(part)}))
     url, data = None, None

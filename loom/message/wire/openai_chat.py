@@ -7,7 +7,7 @@ from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thi
 from loom.message.errors import WireFormatError
 from loom.message.messages import Assistant, Message, System, ToolResult, User
 from loom.message.wire import media
-from loom.message.wire.calls import CallIds, arguments_text, read_call
+from loom.message.wire.calls import arguments_text, legal_id, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
 from loom.message.wire.reading import Item, Wire, as_dicts, copied, nested, read_each, string
 
@@ -27,18 +27,17 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
     """Write Chat Completions messages."""
     written: list[Wire] = []
     files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
-    ids = CallIds(unique=False)
     for message in history:
         hints = hints_of(message.native, FORMAT)
         if files and not isinstance(message, ToolResult):
             written.append({"role": "user", "content": files})
             files = []
         if isinstance(message, Assistant):
-            data = _write_assistant(message, hints, ids)
+            data = _write_assistant(message, hints)
             if len(data) == 2 and data["content"] is None and "content" not in hints:
                 continue
         elif isinstance(message, ToolResult):
-            data = _write_result(message, hints, ids, files)
+            data = _write_result(message, hints, files)
         else:
             role = hints.get("role") or ("user" if isinstance(message, User) else "system")
             data = {"role": role, "content": _write_content(message.content, hints)}
@@ -193,27 +192,25 @@ def _write_file(file: media.File) -> Wire | None:
     return None
 
 
-def _write_result(
-    message: ToolResult, hints: Mapping[str, Any], ids: CallIds, files: list[Wire]
-) -> Wire:
+def _write_result(message: ToolResult, hints: Mapping[str, Any], files: list[Wire]) -> Wire:
     content = _write_content(message.content, hints)
     if "role" in hints:
         return {"role": hints["role"], "content": content}
-    id = ids.for_result(message.call_id)
-    if isinstance(content, list) and "content" not in hints:  # noqa: SIM102
-        if moved := [part for part in content if part["type"] != "text"]:
-            files += [{"type": "text", "text": f"Returned by tool call {id}:"}, *moved]
-            texts = [part["text"] for part in content if part["type"] == "text"]
-            content = "\n".join(texts) or "The result is attached below."
+    id = legal_id(message.call_id)
+    parts = content if isinstance(content, list) and "content" not in hints else []
+    if moved := [part for part in parts if part["type"] != "text"]:
+        files += [{"type": "text", "text": f"Returned by tool call {id}:"}, *moved]
+        texts = [part["text"] for part in parts if part["type"] == "text"]
+        content = "\n".join(texts) or "The result is attached below."
     return {"role": "tool", "tool_call_id": id, "content": content}
 
 
-def _write_assistant(message: Assistant, hints: Mapping[str, Any], ids: CallIds) -> Wire:
+def _write_assistant(message: Assistant, hints: Mapping[str, Any]) -> Wire:
     data: Wire = {"role": "assistant", "content": None}
     parts: list[Wire] | None = [] if hints.get("content") == "list" else None
     for block in message.content:
         if isinstance(block, ToolCall):
-            _write_call(block, ids, data)
+            _write_call(block, data)
         elif isinstance(block, Opaque) and block.format != FORMAT:
             continue
         elif isinstance(block, Opaque) and "type" not in block.data:
@@ -232,14 +229,14 @@ def _write_assistant(message: Assistant, hints: Mapping[str, Any], ids: CallIds)
     return data
 
 
-def _write_call(call: ToolCall, ids: CallIds, message: Wire) -> None:
+def _write_call(call: ToolCall, message: Wire) -> None:
     hints = hints_of(call.native, FORMAT)
     if "custom" in hints:
-        kind, body = "custom", {"name": call.name, "input": call.args.get("input")}
+        kind, body = "custom", {"name": call.name, "input": call.args.get("input", call.args_json)}
     else:
         kind, body = "function", {"name": call.name, "arguments": arguments_text(call, hints)}
     if "legacy" in hints:
         message["function_call"] = body
     else:
-        data = {"id": ids.for_call(call.id), "type": kind, kind: restored(body, hints, "inner")}
+        data = {"id": legal_id(call.id), "type": kind, kind: restored(body, hints, "inner")}
         message.setdefault("tool_calls", []).append(restored(data, hints))

@@ -15,7 +15,15 @@ from loom.message.wire import openai_responses_parts as parts
 from loom.message.wire.calls import CallIds, arguments_text, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
 from loom.message.wire.openai_responses_parts import FORMAT
-from loom.message.wire.reading import Item, Wire, as_dicts, copied, read_each, string
+from loom.message.wire.reading import (
+    Item,
+    Wire,
+    as_dicts,
+    copied,
+    optional_string,
+    read_each,
+    string,
+)
 
 
 def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
@@ -24,19 +32,21 @@ def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
         return (User(items),)
     history: list[Message] = []
     run: list[Block] = []
+    item_ids: list[object] = []
 
     def end_run(*, followed: bool) -> None:
         if run:
             reasoned = any(type(block) is Thinking for block in run)
             dangling = followed and type(run[-1]) is Thinking
-            history.append(
-                Assistant(run, native=keep(FORMAT, reasoned=reasoned, dangling=dangling))
-            )
+            native = keep(FORMAT, chain=reasoned and item_ids.copy(), dangling=dangling)
+            history.append(Assistant(run, native=native))
             run.clear()
+            item_ids.clear()
 
     def read(item: Wire) -> None:
         if (message := _read_input(item)) is None:
             run.extend(_read_output(item, after_text=bool(run) and type(run[-1]) is Text))
+            item_ids.append(optional_string(item, "id"))
         else:
             end_run(followed=True)
             history.append(message)
@@ -48,21 +58,30 @@ def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
 
 def to_openai_responses(history: Iterable[Message]) -> list[Wire]:
     """Write Responses input items."""
-    writer = _Writer()
+    items: list[Wire] = []
+    ids = CallIds()
+    item_ids: set[object] = set()
+    custom_calls: set[str] = set()
     messages = list(history)
     for index, message in enumerate(messages, 1):
         hints = hints_of(message.native, FORMAT)
         if isinstance(message, Assistant):
-            writer.assistant(message, hints, last=index == len(messages))
+            run = _write_run(message, ids, custom_calls)
+            if any("id" in item for item in run) or hints:
+                run = _accepted(run, hints, item_ids, last=index == len(messages))
+            items += run
         elif isinstance(message, ToolResult):
-            writer.result(message, hints)
-        elif "bare" in hints:
-            writer.items += [copied(b.data) for b in message.content if isinstance(b, Opaque)]
+            id = ids.for_result(message.call_id)
+            kind = "custom_tool_call_output" if id in custom_calls else "function_call_output"
+            output = parts.write_input(message.content, hints)
+            items.append(restored({"type": kind, "call_id": id, "output": output}, hints))
+        elif "bare" in hints and len(message.content) == 1 and type(message.content[0]) is Opaque:
+            items.append(copied(message.content[0].data))
         else:
             role = hints.get("role") or ("user" if isinstance(message, User) else "system")
             content = parts.write_input(message.content, hints)
-            writer.add(restored({"role": role, "content": content}, hints))
-    return writer.items
+            items.append(restored({"role": role, "content": content}, hints))
+    return items
 
 
 def _read_input(item: Wire) -> Message | None:
@@ -115,82 +134,54 @@ def _read_output(item: Wire, *, after_text: bool) -> list[Block]:
     ]
 
 
-class _Writer:
-    def __init__(self) -> None:
-        self.items: list[Wire] = []
-        self._ids = CallIds(unique=True)
-        self._item_ids: set[str] = set()
-        self._custom_calls: set[str] = set()
-        # An item's id is rejected without the reasoning that came before it.
-        self._lost_reasoning = False
-
-    def add(self, item: Wire) -> None:
-        if (id := item.get("id")) is not None:
-            if id in self._item_ids or self._lost_reasoning:
-                del item["id"]
-            else:
-                self._item_ids.add(id)
-        self.items.append(item)
-
-    def result(self, message: ToolResult, hints: Mapping[str, Any]) -> None:
-        id = self._ids.for_result(message.call_id)
-        kind = "custom_tool_call_output" if id in self._custom_calls else "function_call_output"
-        output = parts.write_input(message.content, hints)
-        self.add(restored({"type": kind, "call_id": id, "output": output}, hints))
-
-    def assistant(self, message: Assistant, hints: Mapping[str, Any], *, last: bool) -> None:
-        items, start = self.items, len(self.items)
-        self._lost_reasoning = "reasoned" in hints and not any(
-            type(block) is Thinking for block in message.content
-        )
-        for block in message.content:
-            if isinstance(block, ToolCall):
-                self._call(block)
-            elif isinstance(block, Thinking):
-                self._reasoning(block)
-            elif not isinstance(block, Opaque) or (block.format == FORMAT and "part" in block.data):
-                self._part(block, items[-1] if len(items) > start else {})
+def _write_run(message: Assistant, ids: CallIds, custom_calls: set[str]) -> list[Wire]:
+    run: list[Wire] = []
+    for block in message.content:
+        if isinstance(block, Opaque):
+            if block.format == FORMAT and "part" in block.data:
+                _add_part(run, block, block.data)
             elif block.format == FORMAT:
-                self._opaque(copied(block.data))
-        self._lost_reasoning = False
-        if not last and "dangling" not in hints:
-            while len(items) > start and items[-1].get("type") == "reasoning":
-                items.pop()  # Reasoning that led to nothing is rejected.
+                run.append(copied(block.data))
+            continue
+        hints = hints_of(block.native, FORMAT)
+        if isinstance(block, ToolCall):
+            item: Wire = {"call_id": ids.for_call(block.id), "name": block.name}
+            if "custom" in hints:
+                item.update(type="custom_tool_call", input=block.args.get("input", block.args_json))
+                custom_calls.add(item["call_id"])
+            else:
+                item.update(type="function_call", arguments=arguments_text(block, hints))
+            run.append(restored(item, hints))
+        elif not isinstance(block, Thinking):
+            _add_part(run, block, hints)
+        elif hints:
+            run.append(parts.write_reasoning(block))
+    return run
 
-    def _opaque(self, item: Wire) -> None:
-        """A hosted tool's item needs its id, so it is left out where that would be rejected."""
-        is_hosted = "id" in item and not item.get("call_id") and item.get("type") != "compaction"
-        if item.get("id") not in self._item_ids and not (is_hosted and self._lost_reasoning):
-            self._item_ids.add(item.get("id") or "")
-            self.items.append(item)
 
-    def _reasoning(self, block: Thinking) -> None:
-        if hints_of(block.native, FORMAT):
-            item = parts.write_reasoning(block)
-            self._lost_reasoning = item.get("id") in self._item_ids
-            if not self._lost_reasoning:
-                self.add(item)
+def _add_part(run: list[Wire], block: Block, hints: Mapping[str, Any]) -> None:
+    content: str | list[Wire]
+    if "listed" in hints:
+        content = [parts.write_output(block, hints)]
+    else:
+        content = block.text if isinstance(block, Text) else media.stand_in(block)
+    last = run[-1] if run and "opens" not in hints else {}
+    if "role" in last and type(last.get("content")) is type(content):
+        last["content"] += content
+    elif content or hints:
+        run.append(restored({"role": "assistant", "content": content}, hints, "outer"))
 
-    def _call(self, call: ToolCall) -> None:
-        hints = hints_of(call.native, FORMAT)
-        item: Wire = {"call_id": self._ids.for_call(call.id), "name": call.name}
-        if "custom" in hints:
-            item.update(type="custom_tool_call", input=call.args.get("input"))
-            self._custom_calls.add(item["call_id"])
-        else:
-            item.update(type="function_call", arguments=arguments_text(call, hints))
-        self.add(restored(item, hints))
 
-    def _part(self, block: Block, previous: Wire) -> None:
-        hints: Mapping[str, Any]
-        hints = block.data if isinstance(block, Opaque) else hints_of(block.native, FORMAT)
-        content: str | list[Wire]
-        if "listed" in hints:
-            content = [parts.write_output(block, hints)]
-        else:
-            content = block.text if isinstance(block, Text) else media.stand_in(block)
-        same_kind = previous.get("role") and type(previous.get("content")) is type(content)
-        if same_kind and "opens" not in hints:
-            previous["content"] += content
-        elif content or hints:
-            self.add(restored({"role": "assistant", "content": content}, hints, "outer"))
+def _accepted(
+    run: list[Wire], hints: Mapping[str, Any], seen: set[object], *, last: bool
+) -> list[Wire]:
+    """Reasoning and the ids of the items around it are accepted all together or not at all."""
+    chain = [item.get("id") for item in run]
+    if chain != list(hints.get("chain", chain)) or not seen.isdisjoint(chain):
+        # Reasoning and hosted tools' items cannot go without their ids.
+        kept = (i for i in run if i.get("call_id") or "role" in i or i.get("type") == "compaction")
+        return [unknown(item, ("id",)) for item in kept]
+    seen.update(filter(None, chain))
+    while run and run[-1].get("type") == "reasoning" and not (last or "dangling" in hints):
+        run.pop()  # It led to nothing, which is rejected too.
+    return run

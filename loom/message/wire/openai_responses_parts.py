@@ -6,7 +6,7 @@ from typing import Any
 from loom.message.blocks import Audio, Block, Document, Image, Native, Opaque, Text, Thinking
 from loom.message.wire import media
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Wire, as_dicts, copied, string
+from loom.message.wire.reading import Wire, as_dicts, copied, optional_string, string
 
 FORMAT = "openai_responses"
 _GAP = "\n\n"
@@ -86,7 +86,7 @@ def write_output(block: Block, hints: Mapping[str, Any]) -> Wire:
 
 def read_reasoning(item: Wire) -> Thinking:
     """The pieces' texts are joined, and each piece is kept with its length in place of its text."""
-    signature = item.get("encrypted_content") or None
+    signature = optional_string(item, "encrypted_content") or None
     rest = unknown(item, ("encrypted_content",) if signature else ())
     texts = []
     for piece in _pieces(rest):

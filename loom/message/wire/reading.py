@@ -65,6 +65,10 @@ def string(data: Wire, key: str) -> str:
     raise _wrong(data, key, "a string")
 
 
+def optional_string(data: Wire, key: str) -> str | None:
+    return None if data.get(key) is None else string(data, key)
+
+
 def nested(data: Wire, key: str) -> Wire:
     value = data.get(key)
     if value is None or isinstance(value, str | list | int | float):

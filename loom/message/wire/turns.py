@@ -33,7 +33,8 @@ def messages_of(
                 last = history[-1]
                 if type(message) is Assistant and type(last) is Assistant and _has_calls(last):
                     # The results come after both turns, so both are one exchange.
-                    cuts = [*hints_of(last.native, format).get("cuts", ()), len(last.content)]
+                    cut = [len(last.content), {**hints, "turn": "new"}]
+                    cuts = [*hints_of(last.native, format).get("cuts", ()), cut]
                     last = evolve(last, content=last.content + message.content)
                     history[-1] = _hinted(format, last, {"cuts": cuts})
                     continue
@@ -82,12 +83,15 @@ def add_turn(
     return True
 
 
-def steps_of(message: Assistant, hints: Mapping[str, Any]) -> list[tuple[Block, ...]]:
-    """The blocks of each turn that the message was read from: nearly always one."""
-    if "cuts" not in hints:
-        return [message.content]
-    cuts = hints["cuts"]
-    return [message.content[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+def steps_of(
+    message: Assistant, hints: Mapping[str, Any]
+) -> list[tuple[tuple[Block, ...], Mapping[str, Any]]]:
+    """The blocks and hints of each turn that the message was read from: nearly always one."""
+    steps, start = [], 0
+    for end, next_hints in hints.get("cuts", ()):
+        steps.append((message.content[start:end], hints))
+        start, hints = end, next_hints
+    return [*steps, (message.content[start:], hints)]
 
 
 def as_user_text(message: System) -> str:
