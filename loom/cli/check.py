@@ -1,0 +1,77 @@
+"""`loom check`: why a provider would reject a history."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+
+from attrs import evolve
+
+from loom.cli.files import STANDARD_STREAM, check_output, display_name, write_text
+from loom.cli.fix import fix as mend
+from loom.cli.formats import Format
+from loom.cli.rules import Finding, findings
+from loom.cli.terminal import counted, inert
+from loom.cli.transcripts import Transcript, read_transcripts
+
+
+def run(file: str, *, format: Format | None, fix: str | None) -> bool:
+    """Whether the file, or else its repaired copy, has no problem."""
+    if fix is not None:
+        check_output(fix, file)
+    source = read_transcripts(file, format)
+    reader = sys.stderr if fix == STANDARD_STREAM else sys.stdout
+    with redirect_stdout(reader):
+        faulty = _report(display_name(file), source.transcripts)
+        if fix is None:
+            return not faulty
+        remaining = [line for transcript in faulty for line in _mend(transcript)]
+    write_text(fix, source.to_text())
+    outcome = f"{counted(len(remaining), 'problem')} left" if remaining else "no problems"
+    for line in (*remaining, f"Wrote {fix}, with {outcome}."):
+        print(inert(line), file=reader)
+    return not remaining
+
+
+def _report(name: str, transcripts: Sequence[Transcript]) -> list[Transcript]:
+    """Print every finding. Returns the conversations that would be rejected."""
+    faulty, problems = [], 0
+    for transcript in transcripts:
+        found = findings(transcript)
+        if certain := sum(finding.certain for finding in found):
+            faulty.append(transcript)
+            problems += certain
+        else:
+            transcript.messages()  # Raises on a message that is not of the format at all.
+            found += _if_anthropic(transcript)
+        for finding in found:
+            kind = "" if finding.certain else "note: "
+            print(inert(f"{transcript.label}: message {finding.index}: {kind}{finding.reason}"))
+    formats = ", ".join(sorted({transcript.format for transcript in transcripts}))
+    total = counted(len(transcripts), "conversation")
+    outcome = (
+        f"{counted(problems, 'problem')} in {len(faulty):,} of" if faulty else "no problems in"
+    )
+    print(inert(f"{name}: {outcome} {total}, read as {formats}."))
+    return faulty
+
+
+def _if_anthropic(transcript: Transcript) -> list[Finding]:
+    """Plain text messages suit two providers, of which Anthropic is the stricter."""
+    if not transcript.format_is_assumed:
+        return []
+    return [
+        Finding(found.index, f"with --format anthropic, {found.reason}", certain=False)
+        for found in findings(evolve(transcript, format=Format.ANTHROPIC))
+        if found.certain
+    ]
+
+
+def _mend(transcript: Transcript) -> Iterator[str]:
+    """Mend it, and yield the problems that remain."""
+    mend(transcript)
+    left = [finding for finding in findings(transcript) if finding.certain]
+    if not left:
+        transcript.messages()
+    for finding in left:
+        place = f"{transcript.label}: message {finding.index} of the copy"
+        yield f"not mended: {place}: {finding.reason}"

@@ -1,0 +1,83 @@
+"""Mending a transcript in its own format."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from attrs import evolve
+
+from loom.cli.formats import Format, Wire, parts_of
+from loom.cli.rules import findings
+from loom.cli.rules.openai import continues_on_server
+from loom.cli.transcripts import Transcript
+from loom.message import Message, Native, System, Text, User, repair
+from loom.message.wire import to_anthropic, to_gemini, to_openai, to_openai_responses
+from loom.message.wire.turns import as_user_text
+
+# Hints that make a writer repeat a file's own division into turns, or its ids, right or wrong.
+_LAYOUT_HINTS = ("turn", "cuts", "id", "name", "dangling")
+_MAX_ROUNDS = 8
+
+
+def fix(transcript: Transcript) -> None:
+    """Edit single messages where that is enough, and otherwise rewrite through `repair`."""
+    _mend_messages(transcript)
+    if transcript.items and any(finding.certain for finding in findings(transcript)):
+        _rewrite(transcript)
+        _mend_messages(transcript)
+
+
+def _mend_messages(transcript: Transcript) -> None:
+    # One mend can call for the next: a message is empty once its empty block has gone.
+    for _ in range(_MAX_ROUNDS):
+        mends = [found.mend for found in findings(transcript) if found.certain and found.mend]
+        if not mends:
+            return
+        for mend in mends:
+            mend()
+        transcript.items[:] = filter(None, transcript.items)
+        for item in transcript.items:
+            _drop_emptied(item)
+
+
+def _drop_emptied(holder: Wire) -> None:
+    for key in ("content", "parts"):
+        if isinstance(holder.get(key), list):
+            holder[key][:] = [part for part in holder[key] if part != {}]
+            for part in parts_of(holder, key):
+                _drop_emptied(part)
+
+
+def _rewrite(transcript: Transcript) -> None:
+    items, body = transcript.items, transcript.body
+    answers: list[Wire] = []  # Results of the calls that the server holds.
+    if continues_on_server(body):
+        answers += takewhile(lambda item: str(item.get("type")).endswith("_output"), items)
+    rest = evolve(transcript, items=items[len(answers) :])
+    messages = rest.messages(instructions=transcript.format is Format.ANTHROPIC)
+    # A provider takes no live calls, and a following message makes `repair` close them.
+    history = repair([*map(_without_layout, messages), User("")])[:-1]
+    match transcript.format:
+        case Format.OPENAI:
+            items[:] = to_openai(history)
+        case Format.RESPONSES:
+            items[:] = answers + to_openai_responses(history)
+        case Format.GEMINI:
+            items[:] = to_gemini(history)["contents"]
+        case Format.ANTHROPIC:
+            request = to_anthropic(history if body else _without_system(history))
+            items[:] = request.pop("messages")
+            body.update(request)
+
+
+def _without_layout(message: Message) -> Message:
+    if message.native is None:
+        return message
+    fields = {k: v for k, v in message.native.fields.items() if k not in _LAYOUT_HINTS}
+    if not all(isinstance(block, Text) for block in message.content):
+        fields.pop("content", None)
+    return evolve(message, native=Native(message.native.format, fields))
+
+
+def _without_system(history: Sequence[Message]) -> list[Message]:
+    """A bare list of Anthropic messages has no top level to take its instructions."""
+    return [User(as_user_text(m)) if isinstance(m, System) else m for m in history]

@@ -1,0 +1,80 @@
+"""The four wire formats, and the signs that tell them apart."""
+
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from loom.cli.errors import CommandError
+
+Wire: TypeAlias = dict[str, Any]
+
+
+class Format(StrEnum):
+    OPENAI = "openai"
+    RESPONSES = "openai-responses"
+    ANTHROPIC = "anthropic"
+    GEMINI = "gemini"
+
+
+_BY_PART = {
+    **dict.fromkeys(["input_text", "output_text", "input_image", "input_file"], Format.RESPONSES),
+    **dict.fromkeys(
+        ["tool_use", "tool_result", "server_tool_use", "redacted_thinking", "compaction"],
+        Format.ANTHROPIC,
+    ),
+    "image_url": Format.OPENAI,
+}
+
+
+def parts_of(item: Wire, key: str = "content") -> list[Wire]:
+    """The objects in one of an item's lists, whatever else a file has put there."""
+    parts = item.get(key)
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+
+
+def is_message(data: object) -> bool:
+    return isinstance(data, dict) and ("role" in data or "parts" in data or _is_item(data))
+
+
+def _is_item(data: Wire) -> bool:
+    """Whether this is one of the Responses items that have no role."""
+    kind = data.get("type")
+    if not isinstance(kind, str) or "role" in data:
+        return False
+    return kind in ("reasoning", "compaction") or "_" in kind or "call_id" in data
+
+
+def detect(items: Sequence[Wire], body: Wire) -> Format | None:
+    """The format of a conversation, or None where its messages would suit several."""
+    found: dict[Format, str] = {}
+    for key, format in (("contents", Format.GEMINI), ("input", Format.RESPONSES)):
+        if key in body and "messages" not in body:
+            return format
+    for index, item in enumerate(items):
+        for format in _signs(item):
+            found.setdefault(format, f"message {index} is in the {format} format")
+    if len(found) > 1:
+        raise CommandError(f"{', but '.join(found.values())}. Convert them to one format.")
+    if found:
+        return next(iter(found))
+    if "system" in body or any("input_schema" in tool for tool in parts_of(body, "tools")):
+        return Format.ANTHROPIC
+    if items and items[0].get("role") in ("system", "developer"):
+        return Format.OPENAI
+    return Format.ANTHROPIC if str(body.get("model")).startswith("claude") else None
+
+
+def _signs(item: Wire) -> Iterator[Format]:
+    if "parts" in item:
+        yield Format.GEMINI
+    elif _is_item(item):
+        yield Format.RESPONSES
+    elif (
+        item.get("role") in ("tool", "function") or "tool_calls" in item or "function_call" in item
+    ):
+        yield Format.OPENAI
+    for part in parts_of(item):
+        if format := _BY_PART.get(str(part.get("type"))):
+            yield format
+        elif "source" in part or "signature" in part or "tool_use_id" in part:
+            yield Format.ANTHROPIC

@@ -1,0 +1,112 @@
+"""What `loom replay` found, as a table and as JSON."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from attrs import frozen
+
+from loom.codec import Json
+from loom.replay import Policy, Prices, Replay, Request
+
+NAMES = {
+    Policy.EVERYTHING: "Everything",
+    Policy.SLIDING: "Sliding trim",
+    Policy.LEDGER_LAST: "Ledger last",
+    Policy.MEMORY: "Memory",
+}
+HEADER = (
+    "Policy",
+    "Tokens sent",
+    "Tokens billed",
+    "Missing identifiers",
+    "Invalid windows",
+    "Over budget",
+    "Refused",
+)
+
+
+@frozen
+class Run:
+    """One conversation, replayed under every policy."""
+
+    name: str
+    replays: Mapping[Policy, Replay]
+
+
+@frozen
+class Report:
+    budget: int
+    prices: Prices
+    counter: str
+    runs: Sequence[Run]
+
+    @property
+    def settings(self) -> str:
+        return (
+            f"Budget {self.budget:,} tokens ({self.counter}); "
+            f"cached input priced at {self.prices.cached:g}, new input at {self.prices.new:g}."
+        )
+
+    def to_json(self) -> Json:
+        return {
+            "budget": self.budget,
+            "counter": self.counter,
+            "prices": {"cached": self.prices.cached, "new": self.prices.new},
+            "policies": _by_policy(self.runs),
+            "conversations": [
+                {"name": run.name, "policies": _by_policy([run])} for run in self.runs
+            ],
+        }
+
+
+def requests_of(runs: Iterable[Run], policy: Policy) -> list[Request]:
+    return [request for run in runs for request in run.replays[policy].requests]
+
+
+def totals(runs: Iterable[Run], policy: Policy) -> dict[str, int]:
+    requests = requests_of(runs, policy)
+    return {
+        "requests": len(requests),
+        "tokens_sent": sum(request.tokens for request in requests),
+        "tokens_billed": round(sum(request.billed for request in requests)),
+        "needed_identifiers": sum(request.needed for request in requests),
+        "missing_identifiers": sum(request.missing for request in requests),
+        "invalid_windows": sum(request.invalid for request in requests),
+        "over_budget": sum(request.over_budget for request in requests),
+        "refused": sum(request.refused for request in requests),
+        "compactions": sum(request.digest is not None for request in requests),
+    }
+
+
+def _by_policy(runs: Sequence[Run]) -> Json:
+    return {policy.value: totals(runs, policy) for policy in NAMES}
+
+
+def table(runs: Sequence[Run]) -> list[list[str]]:
+    """The rows that go under `HEADER`."""
+    rows = []
+    for policy, name in NAMES.items():
+        cell = {key: f"{value:,}" for key, value in totals(runs, policy).items()}
+        missing = f"{cell['missing_identifiers']} of {cell['needed_identifiers']}"
+        faults = cell["invalid_windows"], cell["over_budget"], cell["refused"]
+        rows.append([name, cell["tokens_sent"], cell["tokens_billed"], missing, *faults])
+    return rows
+
+
+def verdict(runs: Sequence[Run]) -> str:
+    """The table in one sentence, or why its rows cannot be compared."""
+    sums = {policy: totals(runs, policy) for policy in NAMES}
+    if any(total["refused"] for total in sums.values()):
+        return (
+            "Some requests were refused, because what a window must hold is over the budget. "
+            "They are not billed, so raise --budget before you compare."
+        )
+    if not sums[Policy.EVERYTHING]["over_budget"]:
+        return "Every request fits the budget as it is, so nothing had to leave the window."
+    memory, sliding, everything = (
+        sums[policy]["tokens_billed"]
+        for policy in (Policy.MEMORY, Policy.SLIDING, Policy.EVERYTHING)
+    )
+    return (
+        f"Memory's bill is {memory / (sliding or 1):.2f}x that of a sliding trim, "
+        f"and {memory / (everything or 1):.2f}x that of sending everything."
+    )

@@ -1,0 +1,27 @@
+"""Why each provider rejects a history.
+
+The rules read a file's own objects. Loom's messages would not do: reading merges and splits
+items, which moves the indices, and hides faults that only one format can have.
+"""
+
+from loom.cli.formats import Format
+from loom.cli.rules import anthropic, gemini, openai
+from loom.cli.rules.finding import Finding
+from loom.cli.transcripts import Transcript
+
+__all__ = ["Finding", "findings"]
+
+_RULES = {
+    Format.OPENAI: openai.chat,
+    Format.RESPONSES: openai.responses,
+    Format.ANTHROPIC: anthropic.messages,
+    Format.GEMINI: gemini.contents,
+}
+
+
+def findings(transcript: Transcript) -> list[Finding]:
+    """Everything that the transcript's provider may object to, in the order of the messages."""
+    if not transcript.items and not openai.continues_on_server(transcript.body):
+        return [Finding(0, "there are no messages")]
+    found = _RULES[transcript.format](transcript.items, transcript.body)
+    return sorted(found, key=lambda finding: finding.index)

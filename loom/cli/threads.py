@@ -1,0 +1,99 @@
+"""`loom threads`: stored threads, without the application's code."""
+
+import re
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+import anyio
+import typer
+
+from loom.cli.errors import CommandError
+from loom.cli.terminal import counted, inert, print_json, print_table
+from loom.codec import JsonObject
+from loom.storage import SqlCheckpointer, ThreadInfo, open_database
+
+T = TypeVar("T")
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def list_threads(address: str, *, as_json: bool) -> None:
+    threads = _use(address, lambda saved: saved.list_threads())
+    if as_json:
+        print_json([_fields(thread) for thread in threads])
+        return
+    if threads:
+        rows = [[str(value) for value in _fields(thread).values()] for thread in threads]
+        print_table(("Thread", "Status", "Steps", "Last saved"), rows)
+    print(f"{counted(len(threads), 'thread')}.")
+
+
+def show(address: str, thread: str) -> None:
+    async def read(saved: SqlCheckpointer) -> JsonObject:
+        return {**_fields(await _find(saved, thread)), "state": await saved.read_state(thread)}
+
+    print_json(_use(address, read))
+
+
+def delete(address: str, thread: str, *, yes: bool) -> None:
+    found = _use(address, lambda saved: _find(saved, thread))
+    _confirm(f"Delete the {_fields(found)['status']} thread {thread!r} for good?", yes)
+    _use(address, lambda saved: saved.delete_thread(thread))
+    print(inert(f"Deleted {thread!r}."))
+
+
+def prune(address: str, older_than: str, *, include_unfinished: bool, yes: bool) -> None:
+    if not (given := re.fullmatch(r"([0-9]{1,5})([smhdw])", older_than)):
+        raise CommandError(
+            f"--older-than takes a number and a unit (s, m, h, d, w), like 90d, not {older_than!r}."
+        )
+    age = timedelta(**{_UNITS[given[2]]: int(given[1])})
+    asked = datetime.now(UTC)
+    threads = _use(address, lambda saved: saved.list_threads())
+    due = [t for t in threads if asked - t.updated >= age and (t.done or include_unfinished)]
+    if due:
+        _confirm(f"Delete {len(due):,} of {counted(len(threads), 'thread')} for good?", yes)
+    # What has come of age while the question stood was not agreed to.
+    age += datetime.now(UTC) - asked
+    deleted = len(due) and _use(
+        address, lambda saved: saved.prune(older_than=age, include_unfinished=include_unfinished)
+    )
+    print(f"Deleted {counted(deleted, 'thread')}.")
+
+
+def _use(address: str, work: Callable[[SqlCheckpointer], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with open_database(address, create=False) as database:
+            return await work(database.checkpointer)
+
+    return anyio.run(run)
+
+
+async def _find(saved: SqlCheckpointer, thread: str) -> ThreadInfo:
+    # Ids come in order, and an id comes after its own start.
+    page = await saved.list_threads(after=thread[:-1], limit=1000)
+    while page and page[-1].id < thread:
+        page = await saved.list_threads(after=page[-1].id, limit=1000)
+    for found in page:
+        if found.id == thread:
+            return found
+    raise CommandError(f"There is no thread {thread!r}. `loom threads list` shows them all.")
+
+
+def _fields(thread: ThreadInfo) -> JsonObject:
+    return {
+        "thread": thread.id,
+        "status": "finished" if thread.done else "unfinished",
+        "steps": thread.steps,
+        "updated": thread.updated.isoformat(timespec="seconds"),
+    }
+
+
+def _confirm(question: str, yes: bool) -> None:
+    try:
+        if yes or typer.confirm(inert(question)):
+            return
+    except typer.Abort:
+        print()
+    raise CommandError("Nothing was deleted. To delete without a question, pass --yes.")
