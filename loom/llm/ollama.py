@@ -2,16 +2,27 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from urllib.parse import urlsplit
 
 from attrs import evolve
 
 from loom.llm.errors import ContextOverflowError, ModelError
 from loom.llm.openai_chat import OpenAIChat, function_of
-from loom.message import ApproximateCounter, Assistant, Message, Text, ToolCall, ToolSpec, User
+from loom.message import (
+    ApproximateCounter,
+    Assistant,
+    Message,
+    System,
+    Text,
+    ToolCall,
+    ToolSpec,
+    User,
+)
 from loom.message.blocks import compact_json
 
 _SMALLEST_WINDOW = 2048
+_LEAST, _MOST = 0.4, 1.3  # What a model's own count can be, as a share of the estimate.
 _estimate = ApproximateCounter()
 
 
@@ -36,22 +47,18 @@ class Ollama(OpenAIChat):
     async def _invoke(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Assistant:
         reply = await super()._invoke(messages, tools)
         read = reply.usage.input_tokens if reply.usage else 0
-        size = _size(messages, tools)
-        if read and size > max(read, _SMALLEST_WINDOW) and await self._was_cut(size, read):
+        sizes = [_size(message) for message in messages]
+        size = sum(sizes) + sum(_size(User(compact_json(function_of(tool)))) for tool in tools)
+        if not read or size * _MOST < _SMALLEST_WINDOW:
+            return reply
+        older = [s for s, m in zip(sizes[:-1], messages, strict=False) if type(m) is not System]
+        if read < size * _LEAST or _was_cut(read, size, older, await self._window()):
             raise ContextOverflowError(
-                f"{self!r} read {read} tokens of a prompt of about {size}, which is more than its "
-                "context window holds. Ollama drops the rest without a word. Lower the budget, "
+                f"{self!r} read {read} tokens of a prompt of about {size}, which fills its "
+                "context window. Ollama drops what does not fit without a word. Lower the budget, "
                 "or start the server with a larger OLLAMA_CONTEXT_LENGTH."
             )
         return reply
-
-    async def _was_cut(self, size: int, read: int) -> bool:
-        if read < 0.4 * size:  # The estimate is never that far out.
-            return True
-        if window := await self._window():
-            return size > window
-        # Windows are powers of two by default, and the estimate is seldom a third too high.
-        return 0.75 * size > max(1 << (read - 1).bit_length(), _SMALLEST_WINDOW)
 
     async def _window(self) -> int | None:
         """The context length that the model is loaded with, where the server tells."""
@@ -63,10 +70,20 @@ class Ollama(OpenAIChat):
             return None
 
 
-def _size(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
-    """An estimate from what every model's template includes: text, calls and tools."""
-    size = sum(_estimate(User(compact_json(function_of(tool)))) for tool in tools)
-    for message in messages:
-        content = [block for block in message.content if isinstance(block, Text | ToolCall)]
-        size += _estimate(evolve(message, content=content))
-    return size
+def _was_cut(read: int, size: int, older: list[int], window: int | None) -> bool:
+    """Whether to doubt a prompt. Ollama drops whole messages, oldest first, and then tokens."""
+    if window is None:  # Its default windows are powers of two.
+        return size / _MOST > max(1 << (read - 1).bit_length(), _SMALLEST_WINDOW)
+    if max(size, read + 1) > window:
+        return True
+    # Some first messages may be missing if the estimate has room for them and the window has not.
+    return any(
+        read + dropped <= size * _MOST and read + last * _MOST > window
+        for last, dropped in zip(older, accumulate(older), strict=True)
+    )
+
+
+def _size(message: Message) -> int:
+    """An estimate from what every model's template includes: text and calls."""
+    content = [block for block in message.content if isinstance(block, Text | ToolCall)]
+    return _estimate(evolve(message, content=content))

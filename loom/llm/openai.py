@@ -71,9 +71,13 @@ class OpenAI(Client):
         settings = self._settings
         if not (settings.extra or {}).get("store"):
             messages = [_without_stored_reasoning(message) for message in messages]
+        items = to_openai_responses(messages)
+        for item in items:
+            if item.get("role") == "assistant":
+                item.setdefault("type", "message")  # Optional for OpenAI, but not for llama.cpp.
         return present(
             model=self.name,
-            input=to_openai_responses(messages),
+            input=items,
             # Strict mode, the API's default, would make every optional argument required.
             tools=[{"type": "function", **function_of(tool), "strict": False} for tool in tools],
             store=False,

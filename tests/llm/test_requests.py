@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import httpx
 import pytest
@@ -307,6 +308,15 @@ async def test_ollama_does_not_truncate_in_silence(words, read, window, is_cut):
             await call
     else:
         assert (await call).text == "Hello"
+
+
+@pytest.mark.parametrize(("read", "is_cut"), [(1602, False), (2040, True)])
+async def test_ollama_may_drop_messages_though_the_estimate_fits(read, is_cut):
+    reply = {**HELLO["openai_chat"], "usage": {"prompt_tokens": read}}
+    server = Server(reply, {"models": [{"name": "m", "context_length": 2048}]})
+    history = [User(" the" * 10), Assistant(" the" * 10)] * 60 + ASK
+    with pytest.raises(ContextOverflowError) if is_cut else nullcontext():
+        assert (await Ollama("m", client=server.client).invoke(history)).text == "Hello"
 
 
 async def test_ollama_host_may_be_a_bare_host(monkeypatch):
