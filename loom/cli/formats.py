@@ -44,19 +44,23 @@ def _is_item(data: Wire) -> bool:
     return kind in ("reasoning", "compaction") or "_" in kind or "call_id" in data
 
 
-def detect(items: Sequence[Wire], body: Wire) -> Format | None:
+def detect(items: Sequence[Wire], body: Wire, given: Format | None) -> Format | None:
     """The format of a conversation, or None where its messages would suit several."""
     found: dict[Format, str] = {}
     for key, format in (("contents", Format.GEMINI), ("input", Format.RESPONSES)):
         if key in body and "messages" not in body:
-            return format
+            found[format] = f"`{key}` belongs to the {format} format"
     for index, item in enumerate(items):
         for format in _signs(item):
-            found.setdefault(format, f"message {index} is in the {format} format")
-    if len(found) > 1:
-        raise CommandError(f"{', but '.join(found.values())}. Convert them to one format.")
-    if found:
-        return next(iter(found))
+            if format not in found:
+                found[format] = f"message {index} is in the {format} format"
+    signs = ", but ".join(found.values())
+    if given and found and given not in found:
+        raise CommandError(f"{signs}, not {given}. Leave out --format.")
+    if not given and len(found) > 1:
+        raise CommandError(f"{signs}. Convert them to one format, or name it with --format.")
+    if given or found:
+        return given or next(iter(found))
     if "system" in body or any("input_schema" in tool for tool in parts_of(body, "tools")):
         return Format.ANTHROPIC
     if items and items[0].get("role") in ("system", "developer"):

@@ -93,7 +93,7 @@ def read_transcripts(path: str, format: Format | None = None) -> TranscriptFile:
     if not values:
         raise CommandError(f"{name} is empty.")
     found = list(_split(name, values))
-    known = [format or _detect(transcript) for transcript in found]
+    known = [_detect(transcript, format) for transcript in found]
     others = {each for each in known if each}
     usual = others.pop() if len(others) == 1 else None
     for transcript, own in zip(found, known, strict=True):
@@ -102,9 +102,9 @@ def read_transcripts(path: str, format: Format | None = None) -> TranscriptFile:
     return TranscriptFile(values, found)
 
 
-def _detect(transcript: Transcript) -> Format | None:
+def _detect(transcript: Transcript, given: Format | None) -> Format | None:
     try:
-        return detect(transcript.items, transcript.body)
+        return detect(transcript.items, transcript.body, given)
     except CommandError as error:
         raise CommandError(f"{transcript.label}: {error}") from None
 

@@ -6,8 +6,10 @@ import anyio
 import attrs
 import pytest
 
+from benchmarks.databases import POSTGRES, empty_database
 from loom.graph import END, START, Builder, Interrupt, Update
 from loom.storage import open_database
+from tests.support import require
 
 TRAP = "\x1b[2J\x9b\u202e[bold]é"
 THREADS = ["case-1", "case-10", "paused", TRAP]
@@ -30,11 +32,12 @@ async def fill(address):
             await graph.execute(Update(lambda _, name=name: Case(name)), thread=name)
 
 
-@pytest.fixture
-def db(tmp_path):
-    address = str(tmp_path / "app.db")
-    anyio.run(fill, address)
-    return address
+@pytest.fixture(params=["SQLite", "PostgreSQL"])
+def db(request):
+    require(POSTGRES or request.param == "SQLite", "LOOM_TEST_POSTGRES is not set")
+    with empty_database(request.param) as address:
+        anyio.run(fill, address)
+        yield address
 
 
 def names(loom, db):

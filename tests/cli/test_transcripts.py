@@ -92,6 +92,11 @@ def test_damage_is_named_with_its_place(loom, save, data, message):
     assert ran.code == 2 and "chat.json" in ran.err and message in ran.err
 
 
+def test_a_format_that_the_file_contradicts_is_refused(loom, save):
+    ran = loom("check", save(CHAT), "--format", "anthropic", "--fix", "-")
+    assert (ran.code, ran.out) == (2, "") and "message 2 is in the openai format" in ran.err
+
+
 def test_a_missing_or_oversized_file_is_refused(loom, save, monkeypatch):
     assert "Cannot read nope.json: No such file" in loom("check", "nope.json").err
     monkeypatch.setattr(files, "MAX_BYTES", 50)
