@@ -121,7 +121,7 @@ async def replay(
     budget: int,
     token_counter: TokenCounter = DEFAULT_COUNTER,
     tools: Tools = (),
-    prices: Prices = Prices(),  # noqa: B008 (it is frozen)
+    prices: Prices = Prices(),
 ) -> Replay:
     """Rebuild the request before each assistant message, and measure it. No model is called."""
     schemas = count_tokens(Frame.of(None, tools, None).schemas, token_counter)
@@ -143,7 +143,9 @@ async def replay(
         try:
             window, digest = await windows(added)
         except BudgetError:
-            requests.append(Request(index, 0, 0.0, len(needed), len(needed), False, False, True, None))
+            requests.append(
+                Request(index, 0, 0.0, len(needed), len(needed), False, False, True, None)
+            )
             continue
         tokens = schemas + count_tokens(window, token_counter)
         cached = 0 if previous is None else schemas + _shared(previous, window, token_counter)
@@ -173,7 +175,9 @@ def _windows(policy: Policy, memory: Memory, tools: Tools, schemas: int) -> _Win
         if policy is Policy.EVERYTHING:
             return conversation.window, None
         if policy is Policy.SLIDING:
-            return _newest(conversation.messages, memory.budget - schemas, memory.token_counter), None
+            return _newest(
+                conversation.messages, memory.budget - schemas, memory.token_counter
+            ), None
         conversation = await memory.fit(conversation, tools=tools)
         if policy is Policy.LEDGER_LAST:
             return ledger_last(memory, conversation), None

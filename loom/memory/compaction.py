@@ -1,25 +1,29 @@
 """Deciding what a compaction keeps, clips and moves into the digest. There is no I/O here."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
 from loom.memory.digest import Digest
+from loom.memory.excerpt import find_terms, one_line
 from loom.memory.frame import Frame
 from loom.memory.ledger import reference
+from loom.memory.shrink import Shrinker
 from loom.memory.summary import Summary
 from loom.memory.view import Layout, late_result_note, shown_unit
-from loom.message import Assistant, BudgetError, Message, TokenCounter, ToolResult, User, count_tokens
-from loom.message.clip import clip_together
-from loom.message.history import find_request, is_empty, mend, unit_end
+from loom.message import Assistant, BudgetError, Message, TokenCounter, ToolResult, count_tokens
+from loom.message.clip import clip_together, full_text
+from loom.message.estimate import estimate_tokens
+from loom.message.history import is_empty, is_request, mend, unit_end
 
 # Shares of the room that the instructions, tools, pins, facts and request leave. What they do not
 # take is what the window can grow by before its prefix changes again.
-TAIL_SHARE = float(os.environ.get("TS", 0.2))
-DIGEST_SHARE = float(os.environ.get("DS", 0.35))
-_CLIPPED_SHARE = float(os.environ.get("CL", 0.45))
-_LEAST_DIGEST_SHARE = float(os.environ.get("LD", 0.125))
+TAIL_SHARE = 0.08
+_DIGEST_SHARE = 0.25
+_SUMMARY_SHARE = 0.3
+_CLIPPED_SHARE = 0.33
+_LEAST_DIGEST_SHARE = 0.125  # a large new result is clipped rather than squeeze the digest below it
+_USEFUL_DIGEST = 1100  # tokens; in a small window the digest may take up to half to reach this
 
 
 class Compaction:
@@ -29,146 +33,160 @@ class Compaction:
     """
 
     def __init__(
-        self, log: Sequence[Message], layout: Layout, frame: Frame, budget: int, counter: TokenCounter
+        self,
+        log: Sequence[Message],
+        before: Layout,
+        frame: Frame,
+        budget: int,
+        counter: TokenCounter,
     ) -> None:
-        self.log, self.before, self.frame, self.counter = log, layout, frame, counter
-        self.first = layout.first(log)
-        self.starts = list(layout.kept)
-        start = max(self.first, layout.cut)
+        self.log, self.before, self.frame, self.counter = log, before, frame, counter
+        self.first = before.first(log)
+        self.cut = len(log)
+        self.clipped: dict[int, Message] = {}
+        # The places of each unit in the window, by where it starts.
+        self.units = {start: before.kept_places(log, start) for start in before.kept}
+        start = max(self.first, before.cut)
         while start < len(log):
-            self.starts.append(start)
-            start = unit_end(log, start)
-        self.held = {start for start in self.starts if self._is_pinned(start)}
+            self.units[start] = range(start, unit_end(log, start))
+            start = self.units[start].stop
+        pins = {start for start in self.units if self._is_pinned(start)}
+        request = {*[start for start in self.units if is_request(log[start])][-1:]}
+        self.held = pins | request
         instructions = [*log[: self.first], *filter(None, [frame.instructions])]
+        self._facts = count_tokens(before.digest_message(""), counter)
         sizes = {
             "instructions": count_tokens(instructions, counter),
             "tools": count_tokens(frame.schemas, counter),
-            "facts": count_tokens(layout.digest_message(""), counter),
-            "pins": sum(map(self._size, self.held)),
+            "facts": self._facts,
+            "pins": sum(map(self._size, pins)),
+            "request": sum(map(self._size, request - pins)),
         }
-        self.request = find_request(log, max(self.first, layout.cut))
-        if self.request is None:
-            heads = find_request([log[start] for start in layout.kept])
-            self.request = None if heads is None else layout.kept[heads]
-        if self.request is not None and self.request not in self.held:
-            sizes["request"] = count_tokens((log[self.request],), counter)
-        self.fixed, self._facts = sum(sizes.values()), sizes["facts"]
+        self.fixed = sum(sizes.values())
         if self.fixed > budget:
             advice = "Raise the budget, shorten the request, or lift pins with Conversation.unpin."
             raise BudgetError(budget, sizes, advice)
         self.room = budget - self.fixed
-        self.cut = len(log)
-        self.clipped: dict[int, Message] = {}
 
     def choose(self, *, limit: int, tail: float = TAIL_SHARE, earliest: int = 0) -> None:
         """Settle what stays verbatim, for a window of `limit` tokens where that is possible.
 
-        Beyond the unseen messages, the tail takes a share of the room and starts no earlier
-        than `earliest`.
+        What the model has not seen stays. Older messages fill the `tail` share of the room, but
+        none before `earliest`.
         """
         self.room = room = max(min(self.room, limit - self.fixed), self.room // 8)
-        recent = [start for start in self.starts if start >= self.before.cut]
+        recent = [start for start in self.units if start >= self.before.cut]
         if not recent:
             return
         unseen = self._unseen(recent)
-        size = sum(map(self._extra, unseen))
-        spare = int(room * tail) - size
-        alone = len(unseen) == len(self.starts) - len({*self.held, self.request} & {*self.starts} - {*unseen})
-        reserved = 0 if alone and not self.before.shown else int(room * _LEAST_DIGEST_SHARE)
-        if size > room - reserved:
-            spare = int(room * tail) // 2
+        spare = int(room * tail) - self._extra(unseen)
+        needs_digest = self.before.shown or self.units.keys() - self.held - {*unseen}
+        if self._extra(unseen) > room * (1 - _LEAST_DIGEST_SHARE if needs_digest else 1):
             if not (self._clip(unseen, int(room * _CLIPPED_SHARE)) or self._clip(unseen, room)):
                 return
-            spare = min(spare, room - sum(map(self._extra, unseen)))
+            spare = min(int(room * tail), room - self._extra(unseen))
         self.cut = unseen[0]
         for start in reversed(recent[: -len(unseen)]):
-            spare -= self._extra(start)
+            spare -= self._extra([start])
             if spare < 0 or start < earliest:
                 break
             self.cut = start
 
-    @property
-    def kept(self) -> tuple[int, ...]:
-        stays = {*self.held, self.request}
-        return tuple(start for start in self.starts if start < self.cut and start in stays)
-
     def leaving(self) -> list[int]:
-        """The places that leave the window."""
-        kept = set(self.kept)
-        starts = [start for start in self.starts if start < self.cut and start not in kept]
-        return [place for start in starts for place in range(start, unit_end(self.log, start))]
+        """The units that leave the window."""
+        return [start for start in self.units if start < self.cut and start not in self.held]
+
+    def staying(self) -> list[int]:
+        return [start for start in self.units if start >= self.cut or start in self.held]
+
+    def places(self, starts: Iterable[int]) -> list[int]:
+        return [place for start in starts for place in self.units[start]]
 
     def free(self) -> int:
         """The tokens that the chosen messages leave for the digest."""
-        shown = [start for start in self.starts if start >= self.cut]
-        return self.room - sum(map(self._extra, [*self.kept, *shown]))
-
-    def absorbed(self, places: Sequence[int], summary: Summary | None) -> Digest:
-        """The digest so far with the messages at `places` added, not yet shrunk."""
-        numbered: list[tuple[int, Message]] = []
-        included = set(places)
-        for start in self.starts:
-            if start in included:
-                group = self.log[start : unit_end(self.log, start)]
-                strays = set(map(id, mend(group, live=True)[1]))
-                for place, message in enumerate(group, start):
-                    if id(message) in strays and type(message) is ToolResult:
-                        message = late_result_note(message)
-                    numbered.append((self.before.number(place), message))
-        if numbered and places[-1] < len(self.log) - 1:
-            # Whatever follows closes the last exchange, so its unanswered calls are recorded.
-            numbered.append((self.before.number(places[-1]) + 1, Assistant(())))
-        return evolve(self.before.digest, summary=summary).absorb(numbered, self.frame.tools)
+        return self.room - self._extra(self.staying())
 
     def cost(self, text: str) -> int:
         """What `text` adds to the window as its digest."""
         return sum(map(self.counter, self.before.digest_message(text))) - self._facts
 
+    def shrinker(self, starts: Iterable[int], summary: Summary | None, tokens: int) -> Shrinker:
+        """The digest so far with these units added, ready to be shrunk to `tokens` or fewer."""
+        number = self.before.number
+        added = [pair for start in starts for pair in self._numbered(start)]
+        summary = summary and summary.within(int(self.room * _SUMMARY_SHARE))
+        digest = evolve(self.before.digest, summary=summary).absorb(added, self.frame.tools)
+        added += [(number(place), self.log[place]) for place in self.clipped]
+        digest = digest.note_identifiers(added, 40 * tokens)
+        shown = self._messages(self.places(self.staying()))
+        visible = {term.text for m in shown for term in find_terms(one_line(full_text(m)))}
+        return Shrinker(digest, number(len(self.log)), tokens, visible)
+
     def layout(self, summary: Summary | None, *, scale: float = 1.0) -> Layout:
         """The layout after this compaction. `scale` narrows the digest's share."""
-        share = max(int(self.room * DIGEST_SHARE * scale), self.cost("…") + min(self.room // 4, 100))
-        digest = self.absorbed(self.leaving(), summary).shrink(share, lambda d: self.cost(d.render()))
-        # A large newest result squeezes what is shown, but not what later digests start from.
-        free, shown = self.free(), digest.render()
-        if self.cost(shown) > free:
-            shown = digest.shrink(free, lambda d: self.cost(d.render())).render()
-        shown = shown if self.cost(shown) <= free else ""
-        return evolve(self.cut_layout(shown), digest=evolve(digest, summary=None), summary=summary)
 
-    def cut_layout(self, shown: str) -> Layout:
-        kept = self.kept
+        def cost(digest: Digest) -> int:
+            return self.cost(digest.render())
+
+        room, free = self.room, self.free()
+        share = int(scale * max(room * _DIGEST_SHARE, min(_USEFUL_DIGEST, room / 2)))
+        share = max(share, min(2 * self.cost("…"), room))
+        if summary:
+            extra = min(estimate_tokens(summary.render()), int(room * _SUMMARY_SHARE))
+            share = max(share, min(share + extra, int(room * 0.6)))
+        shrinker = self.shrinker(self.leaving(), summary, share)
+        shown = digest = shrinker.shrink(share, cost)
+        # A large new result squeezes what is shown, but not what later digests start from.
+        if cost(shown) > free:
+            shown = shrinker.shrink(free, cost)
+        layout = self.showing(shown.render() if cost(shown) <= free else "")
+        return evolve(layout, digest=evolve(digest, summary=None, loose=""), summary=summary)
+
+    def showing(self, text: str) -> Layout:
+        """The layout with the chosen messages, and `text` as its digest."""
+        staying = self.staying()
         return evolve(
             self.before,
             opening=self.first,
             cut=self.cut,
-            kept=kept,
+            kept=tuple(start for start in staying if start < self.cut),
             clipped=tuple(self.clipped.items()),
-            shown=shown,
+            shown=text,
             changed=len(self.log),
-            unpinned=tuple(place for place in self.before.unpinned if place >= self.cut),
+            unpinned=tuple(sorted({*self.before.unpinned}.intersection(self.places(staying)))),
         )
 
+    def _messages(self, places: Iterable[int]) -> list[Message]:
+        return [self.clipped.get(place) or self.log[place] for place in places]
+
+    def _numbered(self, start: int) -> list[tuple[int, Message]]:
+        """A unit's messages as the digest should record them."""
+        places = self.units[start]
+        group = self.log[start : places.stop]
+        strays = set(map(id, mend(group, live=True)[1]))
+        numbered = [
+            (self.before.number(place), message)
+            if type(message) is not ToolResult or id(message) not in strays
+            else (self.before.number(place), late_result_note(message))
+            for place, message in zip(places, group, strict=True)
+        ]
+        # An empty reply closes the exchange, so that its unanswered calls are recorded too.
+        return [*numbered, (numbered[-1][0], _CLOSING)]
+
     def _is_pinned(self, start: int) -> bool:
-        group = enumerate(self.log[start : unit_end(self.log, start)], start)
-        return any(
-            (message.pinned and place not in self.before.unpinned)
-            or (type(message) is User and message.note == "summary")
-            for place, message in group
+        return getattr(self.log[start], "note", None) == "summary" or any(
+            self.log[place].pinned and place not in self.before.unpinned
+            for place in self.units[start]
         )
 
     def _size(self, start: int) -> int:
-        end = unit_end(self.log, start)
-        group = self.log[start:end]
-        if self.clipped:
-            group = [self.clipped.get(place, message) for place, message in enumerate(group, start)]
-        return count_tokens(shown_unit(group, live=end == len(self.log)), self.counter)
+        # Calls that are still live may be closed later, so the larger size is the safe one.
+        unit = shown_unit(self._messages(self.units[start]), live=False)
+        return count_tokens(unit, self.counter)
 
-    def _extra(self, start: int) -> int:
-        """What showing a unit adds to the fixed part."""
-        if start in self.held:
-            return 0
-        paid = count_tokens((self.log[start],), self.counter) if start == self.request else 0
-        return self._size(start) - paid
+    def _extra(self, starts: Iterable[int]) -> int:
+        """What showing these units adds to the fixed part."""
+        return sum(self._size(start) for start in starts if start not in self.held)
 
     def _unseen(self, recent: list[int]) -> list[int]:
         """The newest unit, and all since the last reply if that reply made calls."""
@@ -182,20 +200,16 @@ class Compaction:
 
     def _clip(self, starts: list[int], tokens: int) -> bool:
         """Clip these units to `tokens`, and say whether that was possible."""
-        places = [
-            place
-            for start in starts
-            if start not in self.held
-            for place in range(start, unit_end(self.log, start))
-            if place != self.request
-        ]
-        self.clipped = {}
-        originals = [self.log[place] for place in places]
-        mending = sum(map(self._extra, starts)) - count_tokens(originals, self.counter)
+        places = self.places(start for start in starts if start not in self.held)
+        originals = self._messages(places)
+        mending = max(self._extra(starts) - count_tokens(originals, self.counter), 0)
         hints = [f"; recall {reference(self.before.number(place))}" for place in places]
-        fitted = clip_together(originals, tokens - max(mending, 0), self.counter, hints=hints) or ()
-        self.clipped = {p: m for p, m in zip(places, fitted, strict=False) if m is not self.log[p]}
-        if sum(map(self._extra, starts)) > tokens:
+        fitted = clip_together(originals, tokens - mending, self.counter, hints=hints) or originals
+        self.clipped = {p: m for p, m in zip(places, fitted, strict=True) if m is not self.log[p]}
+        if self._extra(starts) > tokens:
             self.clipped = {}
             return False
         return True
+
+
+_CLOSING = Assistant(())

@@ -15,7 +15,6 @@ from loom.memory.frame import Frame
 from loom.memory.recall import search
 from loom.memory.view import Layout, View, Window
 from loom.message import Message, ToolResult
-from loom.message.history import unit_end
 
 _FORMAT, _VERSION = "loom.conversation", 1
 _REFERENCE = re.compile(r"\W*m(\d{1,12})\W*")
@@ -155,7 +154,7 @@ class Conversation:
         """The places of the messages in the window."""
         layout, log = self.view.layout, self.messages
         first = layout.first(log)
-        kept = [place for start in layout.kept for place in range(start, unit_end(log, start))]
+        kept = [place for start in layout.kept for place in layout.kept_places(log, start)]
         return [*range(first), *kept, *range(max(first, layout.cut), len(log))]
 
     def _with(self, layout: Layout) -> "Conversation":
@@ -178,7 +177,9 @@ class Conversation:
             return window
         # While the log holds only system messages, the next may belong ahead of the facts too.
         if window is None or window.length <= window.layout.first(log):
-            window = Window(log, self.view.layout, self._frame and self._frame.instructions)
+            window = Window(
+                log, self.view.layout, self._frame.instructions if self._frame else None
+            )
         else:
             window = window.grown(log)
         object.__setattr__(self, "_window", window)

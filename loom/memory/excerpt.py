@@ -1,88 +1,100 @@
-"""Shrinking a text to what a later step is likely to need: identifiers, figures and field names."""
+"""Finding what a later step is likely to need of a text: identifiers, figures and field names."""
 
 import json
 import re
-from functools import cached_property
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
 
-_SCANNED = 40_000  # characters read from each end of a huge text
+SCANNED = 80_000  # characters read of a huge text, from its two ends
 _JSON_ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\[nrt"\\/]')
-_TERM = re.compile(r"([\w$€£#/~][\w./@+~-]*(?::[\d/][\w./@+~:?=&%-]*)?)(: |=)?")
-_FIGURE = re.compile(r"[$€£#]?[\d.]+")
-_CODED = re.compile(r"\d|\w/\w|@")
-_NAME = re.compile(r"\w[_.]\w\w|[a-z][A-Z]|\w-\w+-\w|^[A-Z]{3}")
+_WORD = re.compile(
+    r"""
+    ( (?:\.{1,2}/|\.(?=\w)|-(?=\d)|[\w$€£\#/~@]) [\w./@+~-]*    # a word, a figure or a path
+      (?::[\d/][\w./@+~:?=&%-]*)? )                           # the rest of a time or a URL
+    ( ["']:\ ? | :\  | = )?                                   # what makes it a field's name
+    """,
+    re.VERBOSE,
+)
+_FIGURE = re.compile(r"[$€£#-]?(\d{1,3}|\d+\.\d+)")
+_IDENTIFIER = re.compile(r"\d|\w[@_]\w|/\w")
+_NUMBERED = re.compile(r"\d\d|/")
+_NAME = re.compile(r"\w\.\w\w|[a-z][A-Z]|\w-\w|^[A-Z]{3}")
 _LONGEST_TERM = 200
 
 
-def has_identifiers(text: str) -> bool:
-    return _CODED.search(text, 0, _SCANNED) is not None
+class Kind(IntEnum):
+    IDENTIFIER = 0  # HAT170, src/app.py, max_retries
+    NAME = 1  # parseArgs, dual-band, a field's name
+    VALUE = 2  # a figure, or a plain word after a field's name
 
 
-def _unescape(escape: re.Match[str]) -> str:
-    return str(json.loads(f'"{escape[0]}"'))
+class Term(NamedTuple):
+    text: str
+    field: str
+    kind: Kind
 
 
-class Excerpt:
-    """A text on one line, at any size. An excerpt of an excerpt is as good as one of the text."""
+def one_line(text: str) -> str:
+    """`text` without its line breaks, and without its quotes if it is long JSON."""
+    if len(text) > SCANNED:
+        text = f"{text[: SCANNED * 3 // 4]} … {text[-SCANNED // 4 :]}"
+    if len(text) > 160 and text.lstrip().startswith(("{", "[")):
+        text = unquoted(text)
+    return " ".join(text.split())
 
-    def __init__(self, text: str) -> None:
-        if len(text) > 2 * _SCANNED:
-            text = f"{text[:_SCANNED]} … {text[-_SCANNED:]}"
-        if len(text) > 160 and text.lstrip().startswith(('{', '[')):
-            text = _JSON_ESCAPE.sub(_unescape, text).replace('":', ": ").replace('"', "")
-        self.whole = " ".join(text.split())
 
-    def __len__(self) -> int:
-        return len(self.whole)
+def unquoted(json_text: str) -> str:
+    text = _JSON_ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), json_text)
+    return text.replace('": ', ": ").replace('":', ": ").replace('"', "")
 
-    def cut(self, size: int, opening: float = 0.15) -> str:
-        """About `size` characters: the text's opening, then its most telling terms in order."""
-        if len(self.whole) <= size:
-            return self.whole
-        lead = self.whole[: int(size * opening) + 1]
-        lead = lead.rpartition(" ")[0] if " " in lead else ""
-        room = size - len(lead) - 2
-        chosen = []
-        for _, at, end, term in self._terms:
-            if end > len(lead) and len(term) < room:
-                chosen.append((at, term))
-                room -= len(term) + 1
-                if room < 5:
-                    break
-        if not chosen:
-            return self.whole[: size - 1] + "…"
-        return " ".join([lead, "…", *(term for _, term in sorted(chosen))]).lstrip()
 
-    @cached_property
-    def _terms(self) -> list[tuple[int, int, int, str]]:
-        """Each distinct term with its field name, as (rank, start, end, text), the best first."""
-        terms = []
-        seen: set[str] = set()
-        labels: set[str] = set()
-        label, label_end = "", -1
-        for match in _TERM.finditer(self.whole):
-            word, start = match[1].rstrip(".-"), match.start()
-            field = label if start - label_end <= 1 else ""
-            if match[2]:
-                label, label_end = word, match.end()
-            if _FIGURE.fullmatch(word) and len(word) < 5:
-                if not field and len(word) < 3:
-                    continue
-                rank, word = (3 if field else 5), (f"{field}={word}" if field else word)
-                field = ""
-            elif _CODED.search(word):
-                rank = 0
-            elif field and not match[2]:
-                rank = 1 if _NAME.search(word) else 3
-            elif _NAME.search(word):
-                rank = 4 if match[2] else 2
-            else:
+def opening(text: str, size: int) -> str:
+    """The first `size` characters of `text` or fewer, cut between words where it has any."""
+    if len(text) <= size:
+        return text
+    gap = text.rfind(" ", size // 2, size + 1)
+    return text[: gap if gap > 0 else size] + " …"
+
+
+def find_terms(text: str) -> list[Term]:
+    """The distinct terms of `text`, in order. They are found again in `join_terms`' output."""
+    found: dict[object, Term] = {}
+    label, label_end = "", -3
+    for match in _WORD.finditer(text):
+        word = match[1].rstrip(".-")
+        field = label if match.start() - label_end <= 2 else ""
+        label = ""
+        if match[2] and word[:1].isalpha():
+            label, label_end, field = word, match.end(), ""
+            kind = Kind.IDENTIFIER if _NUMBERED.search(word) else Kind.NAME
+        elif word.isalpha() and word.islower():
+            if not field:
                 continue
-            if word in seen or len(word) > _LONGEST_TERM:
-                continue
-            seen.add(word)
-            # An identifier explains itself once its field has been named.
-            if field and not match[2] and (rank == 3 or field not in labels):
-                labels.add(field)
-                word = f"{field}={word}"
-            terms.append((rank, start, match.end(1), word))
-        return sorted(terms)
+            kind = Kind.VALUE
+        elif _FIGURE.fullmatch(word):
+            kind = Kind.VALUE
+        elif len(word) > 2 and _IDENTIFIER.search(word):
+            kind = Kind.IDENTIFIER
+        elif _NAME.search(word):
+            kind = Kind.NAME
+        elif field:
+            kind = Kind.VALUE
+        else:
+            continue
+        if len(word) <= _LONGEST_TERM:
+            found.setdefault((field, word) if kind is Kind.VALUE else word, Term(word, field, kind))
+    fields = {term.field for term in found.values()}
+    return [
+        t for t in found.values() if t.kind is Kind.IDENTIFIER or t.field or t.text not in fields
+    ]
+
+
+def join_terms(terms: Iterable[Term]) -> str:
+    """Terms as `field=text`. An identifier explains itself once its field has been named."""
+    named = {""}
+    words = []
+    for text, field, kind in terms:
+        words.append(f"{field}={text}" if field and (kind or field not in named) else text)
+        named.add(field)
+    return " ".join(words)

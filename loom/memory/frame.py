@@ -26,7 +26,7 @@ class Frame:
         if known and (known.instructions and known.instructions.text) != instructions:
             known = None
         # A dict may have been edited in place, so only specs are compared without being read.
-        if known and known.tools == tools and all([isinstance(t, ToolSpec) for t in tools]):
+        if known and known.tools == tools and all(isinstance(t, ToolSpec) for t in tools):
             return known
         try:
             text = json.dumps([_schema(tool) for tool in tools], ensure_ascii=False)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from attrs import evolve, frozen
 
 from loom.codec import JsonObject, Log
+from loom.memory.excerpt import opening
 from loom.message import Assistant, Message, ToolCall, ToolResult, ToolSpec
 from loom.message.clip import full_text
 from loom.message.history import is_request, take_call, unknown_outcome
@@ -16,6 +17,7 @@ from loom.message.history import is_request, take_call, unknown_outcome
 Tools: TypeAlias = Sequence[ToolSpec | Mapping[str, object]]
 """Tools as `ToolSpec`s, or as OpenAI's dicts."""
 
+_LONGEST_CALL = 300
 _canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
 
@@ -98,8 +100,22 @@ class _Record:
 
 
 def _call_text(call: ToolCall) -> str:
-    args = _canonical(call.args if call.malformed_args is None else call.malformed_args)
-    return f"{call.name}({args})"
+    if call.malformed_args is not None:
+        return f"{call.name}({_canonical(call.malformed_args)})"
+    args = [f"{name}={_canonical(value)}" for name, value in sorted(call.args.items())]
+    return f"{call.name}({', '.join(args)})"
+
+
+def _brief_call_text(call: ToolCall) -> str:
+    """The call with its long values cut. A long value without spaces is a path or an id."""
+    args = [(name, _canonical(value)) for name, value in sorted(call.args.items())]
+    prose = [len(text) > 200 or " " in text for _, text in args]
+    size = max(_LONGEST_CALL // 3 // max(sum(prose), 1), 30)
+    texts = [
+        f"{name}={opening(text, size) if long else text}"
+        for (name, text), long in zip(args, prose, strict=True)
+    ]
+    return f"{call.name[:64]}({opening(', '.join(texts) or call.args_json, _LONGEST_CALL)})"
 
 
 class Ledger:
@@ -176,8 +192,8 @@ class Ledger:
         fresh = newest.number > self._fresh_from and not newest.result.is_error
         return newest.result if fresh else None
 
-    def lines(self) -> list[Line]:
-        return collapse(map(self._line, self._records))
+    def lines(self, *, brief: bool = False) -> list[Line]:
+        return collapse(self._line(record, brief) for record in self._records)
 
     def render(self) -> str:
         """One line for each distinct call: `tool(args) = result`."""
@@ -198,10 +214,11 @@ class Ledger:
     def _read_only(self, name: str) -> bool:
         return name in self._tools and not self._tools[name].changes_things
 
-    def _line(self, record: _Record) -> Line:
+    def _line(self, record: _Record, brief: bool = False) -> Line:
         key = blake2b(record.text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
         result, read_only = record.result, self._read_only(record.call.name)
-        call = " ".join(record.text.splitlines())
+        long = brief and len(record.text) > _LONGEST_CALL // 2
+        call = " ".join((_brief_call_text(record.call) if long else record.text).splitlines())
         return Line(record.number, key, call, full_text(result), result.is_error, read_only, 1)
 
     def _entry(self, text: str) -> LedgerEntry | None:

@@ -22,8 +22,11 @@ def ledger_last(memory: Memory, fitted: Conversation) -> tuple[Message, ...]:
     fit = fitted.view.last_fit
     assert fit
     compaction.choose(limit=memory.budget - max(fit.correction, 0), tail=0)
-    latest = [place for place in range(compaction.cut, len(log)) if log[place].role != "user"]
-    digest = compaction.absorbed([*compaction.leaving(), *latest], layout.summary)
+    latest = [
+        s for s in compaction.staying() if s >= compaction.cut and len(compaction.units[s]) > 1
+    ]
+    free = compaction.free()
+    shrinker = compaction.shrinker([*compaction.leaving(), *latest], layout.summary, free)
 
     def ledger(digest: Digest) -> tuple[User, ...]:
         lines = digest.render_ledger()
@@ -33,9 +36,8 @@ def ledger_last(memory: Memory, fitted: Conversation) -> tuple[Message, ...]:
         note = compaction.cost("\n".join(digest.render_history()))
         return note + count_tokens(ledger(digest), memory.token_counter)
 
-    free = compaction.free()
-    digest = digest.shrink(free, cost)
+    digest = shrinker.shrink(free, cost)
     if cost(digest) > free:
         digest = Digest()
-    shown = compaction.cut_layout("\n".join(digest.render_history()))
+    shown = compaction.showing("\n".join(digest.render_history()))
     return repair([*Window(log, shown, compaction.frame.instructions).messages, *ledger(digest)])

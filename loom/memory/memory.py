@@ -19,6 +19,7 @@ from loom.stream import Compacted, emit
 
 logger = logging.getLogger("loom.memory")
 
+_MOST_KEPT_SHARE = 0.5  # of the room, whatever a summarizer's keep rule says
 _LEAST_CREDIBLE = 1 / 3  # of the counter's figure; a server that truncates reports less
 
 
@@ -47,7 +48,8 @@ class Memory:
         conversation, fit = self._measured(conversation, tools, instructions)
         tokens = fit.tokens + fit.correction
         if tokens > self.budget:
-            return await self._compact(conversation, self.budget * fit.tokens // max(tokens, fit.tokens))
+            limit = self.budget * fit.tokens // max(tokens, fit.tokens)
+            return await self._compact(conversation, limit)
         if self.summarizer and self.summarizer.fires(conversation.window, tokens):
             return await self._compact(conversation, self.budget, triggered=True)
         return conversation
@@ -119,18 +121,21 @@ class Memory:
         assert conversation.view.last_fit
         tokens = conversation.view.last_fit.tokens
         compaction = self._begin(conversation)
-        earliest = 0
+        scale = 1.0
         if self.summarizer and triggered:
             start = max(compaction.first, before.cut)
             earliest = start + self.summarizer.keep_from(log[start:], 0)
-        compaction.choose(limit=limit, earliest=earliest, **({"tail": 0.5} if triggered else {}))
-        leaving = compaction.leaving()
+            compaction.choose(limit=limit, tail=_MOST_KEPT_SHARE, earliest=earliest)
+            # The window may be far below its budget, and the digest must still be smaller than it.
+            scale = min(1.0, (tokens - compaction.fixed) / max(compaction.room, 1) / 2)
+        else:
+            compaction.choose(limit=limit)
+        leaving = compaction.places(compaction.leaving())
         if triggered and not self._is_progress(conversation, leaving):
             return conversation
 
         with tracing.span("compact", {"loom.tokens_before": tokens}) as attributes:
             summary = await self._summarize(conversation, compaction.cut)
-            scale = min(1.0, (tokens - compaction.fixed) / max(compaction.room, 1)) if triggered else 1.0
             layout = compaction.layout(summary or before.summary, scale=scale)
             if summary:
                 layout = evolve(layout, summarized=compaction.cut)
@@ -146,7 +151,7 @@ class Memory:
             summarized=summary is not None,
         )
         logger.info(
-            "Compacted: %d messages left the window%s and %d were clipped; %d tokens freed, %d remain",
+            "Compacted: %d messages left the window%s, %d clipped; %d tokens freed, %d remain",
             len(event.left),
             f" (m{event.left[0]} to m{event.left[-1]})" if event.left else "",
             len(event.clipped),
@@ -164,7 +169,7 @@ class Memory:
         return bool(leaving) and self.summarizer.is_progress(staying, before)
 
     async def _summarize(self, conversation: Conversation, cut: int) -> Summary | None:
-        """A summary up to `cut`, with all that earlier failures missed. None if there is no new one."""
+        """A new summary up to `cut`, with all that earlier failures missed, or None."""
         log, layout = conversation.messages, conversation.view.layout
         if self.summarizer is None:
             return None

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 
 from attrs import field, frozen
 
@@ -15,7 +14,7 @@ from loom.message import Message, System, TokenCounter, ToolResult, User, count_
 from loom.message.clip import full_text
 from loom.message.counting import DEFAULT_COUNTER
 from loom.message.estimate import estimate_tokens
-from loom.message.history import Unit, find_request, instructions_end, units_newest_first
+from loom.message.history import find_request, instructions_end, units_newest_first
 from loom.message.thinking import after_changed_prefix
 from loom.stream import writing_to
 
@@ -51,7 +50,9 @@ class SummarizerConfig:
                 "triggers is a list of one or more, such as [trigger_summary_on_token_count(4000)]."
             )
         if not isinstance(self.keep, Keep | None):
-            raise ConfigError("keep is keep_token_count(), keep_message_count() or keep_fraction().")
+            raise ConfigError(
+                "keep is keep_token_count(), keep_message_count() or keep_fraction()."
+            )
         if self.context_limit < 1:
             raise ConfigError(f"context_limit must be positive, not {self.context_limit}.")
 
@@ -119,12 +120,11 @@ class Summarizer:
             tokens = count_tokens(history[first:], config.token_counter) // 4
         room = config.keep.value if config.keep and tokens is None else tokens or 0
         cut = len(history)
-        newer: Unit | None = None
         for start, unit in units_newest_first(history, first):
             room -= len(unit) if tokens is None else count_tokens(unit, config.token_counter)
-            if room < 0 and newer:
+            if room < 0 and cut < len(history):
                 break
-            cut, newer = start, (start, unit)
+            cut = start
         return cut
 
     def is_progress(self, staying: Sequence[Message], tokens_before: int) -> bool:
@@ -210,4 +210,4 @@ def _size(summary: Summary | None) -> int:
 def _merged(older: Summary | None, newer: Summary) -> Summary:
     if older is None:
         return newer
-    return Summary(f"{older.text}\n{newer.text}", dict(chain(older.facts.items(), newer.facts.items())))
+    return Summary(f"{older.text}\n{newer.text}", {**older.facts, **newer.facts})

@@ -4,10 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
+from loom.codec import JsonObject
 from loom.memory.errors import SummaryError
+from loom.memory.excerpt import opening
 from loom.message import Assistant, Message, StopReason, User
+from loom.message.estimate import estimate_tokens
 
 DEFAULT_PROMPT = """\
 You keep the notes for an assistant that is about to lose sight of the transcript you are given. \
@@ -46,15 +49,18 @@ class Summary:
         return "\n".join([*(f"{k}: {v}" for k, v in self.facts.items()), self.text]).strip()
 
     def to_message(self) -> User:
-        metadata = {"summary": self.text, "facts": self.facts}
+        metadata: JsonObject = {"summary": self.text, "facts": self.facts}
         return User(f"{_HEADING}\n{self.render()}", note="summary", metadata=metadata)
 
-    def within(self, size: int) -> "Summary":
-        """At most about `size` characters of it. The facts are the last to go."""
-        room = size - (len(self.render()) - len(self.text))
-        if room >= len(self.text):
+    def within(self, tokens: int) -> "Summary":
+        """As much of it as about `tokens` hold. The facts are the last to go."""
+        size = estimate_tokens(self.text)
+        room = tokens - estimate_tokens(Summary("", self.facts).render())
+        if room >= size:
             return self
-        return evolve(self, text=self.text[:room] + "…" if room > 0 else "") if room >= 0 else Summary()
+        if room < 0:
+            return Summary()
+        return Summary(opening(self.text, len(self.text) * room // size), self.facts)
 
 
 def instructions_for(prompt: str, wanted: Mapping[str, str]) -> str:
@@ -76,7 +82,7 @@ def material(previous: Summary, transcript: str) -> str:
 def read_reply(
     reply: Assistant, previous: Summary, transcript: str, wanted: Mapping[str, str]
 ) -> Summary:
-    """The summary in `reply`. It keeps earlier facts, and adds those that `transcript` bears out."""
+    """The summary in `reply`, with the earlier facts and those that `transcript` bears out."""
     if reply.stop_reason not in _USABLE:
         raise SummaryError(
             f"The model did not finish its summary (stop reason: {reply.stop_reason}). "
@@ -94,11 +100,11 @@ def read_reply(
 
 
 def _split(reply: str) -> tuple[str, Mapping[str, object]]:
-    opening = re.search(r'\{\s*"(summary|facts)"', reply)
-    if opening is None:
+    start = re.search(r'\{\s*"(summary|facts)"', reply)
+    if start is None:
         return reply, {}
     try:
-        data = json.JSONDecoder(strict=False).raw_decode(reply, opening.start())[0]
+        data = json.JSONDecoder(strict=False).raw_decode(reply, start.start())[0]
     except ValueError as error:
         raise SummaryError(f"The model's summary is not valid JSON: {error}") from error
     text, facts = data.get("summary"), data.get("facts")

@@ -39,7 +39,7 @@ class Layout:
     cut: int = 0
     kept: tuple[int, ...] = ()
     clipped: tuple[tuple[int, Message], ...] = ()
-    digest: Digest = Digest()
+    digest: Digest = field(factory=Digest)
     shown: str = ""
     summary: Summary | None = None
     summarized: int = 0
@@ -61,6 +61,9 @@ class Layout:
     def first(self, log: Sequence[Message]) -> int:
         """The place after the instructions."""
         return self.opening if self.cut else instructions_end(log)
+
+    def kept_places(self, log: Sequence[Message], start: int) -> range:
+        return range(start, min(unit_end(log, start), self.cut))
 
     def digest_message(self, text: str) -> tuple[User, ...]:
         """The facts and `text` as one message, or as none if there is nothing to say."""
@@ -123,7 +126,7 @@ class Window:
         head = [*([instructions] if instructions else ()), *log[:first]]
         head += layout.digest_message(layout.shown)
         for start in layout.kept:
-            head += self._unit(log, start, unit_end(log, start), live=False)
+            head += self._unit(log, start, layout.kept_places(log, start).stop, live=False)
         self._counted: tuple[TokenCounter | None, int, int] = (None, 0, 0)
         self._extend(tuple(head), log, max(first, layout.cut))
 
@@ -154,9 +157,11 @@ class Window:
             last = self._unit(log, start, end, live=end == size)
             self._resume, start = start, end
         self._settled = len(settled) + len(added)
-        self.messages = settled + (*added, *last)
+        self.messages = settled + tuple(added) + last
 
-    def _unit(self, log: Sequence[Message], start: int, end: int, live: bool) -> tuple[Message, ...]:
+    def _unit(
+        self, log: Sequence[Message], start: int, end: int, live: bool
+    ) -> tuple[Message, ...]:
         group = log[start:end]
         if start < self.layout.changed:
             clipped = dict(self.layout.clipped)

@@ -68,10 +68,11 @@ def unknown_outcome(call: ToolCall) -> ToolResult:
 
 
 def unit_end(history: Sequence[Message], start: int) -> int:
-    """The end of the message at `start` and the results right after it."""
+    """The end of the message at `start` and, if it is a reply, of the results right after it."""
     end, size = start + 1, len(history)
-    while end < size and type(history[end]) is ToolResult:
-        end += 1
+    if type(history[start]) is Assistant:
+        while end < size and type(history[end]) is ToolResult:
+            end += 1
     return end
 
 

@@ -9,7 +9,7 @@ carries a `prefix`, and `to_anthropic` sends it only where that still holds:
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from attrs import evolve
@@ -44,21 +44,23 @@ def digest(value: object) -> str:
 class Prefix:
     """A rolling fingerprint of a request, as "messages:tools". Unknown tools are "".
 
-    Blocks wait in `pending` with their role, so that a history without thinking is never hashed.
+    Blocks wait in `pending`, after their role, so that a history without thinking is never hashed.
     Cache breakpoints and the division into turns do not count, as they do not for the provider.
     """
 
     def __init__(self, tools: Callable[[], str]) -> None:
-        self.pending: list[tuple[str, Sequence[Mapping[str, object]]]] = []
+        self.pending: list[str | Mapping[str, object]] = []
         self._tools = tools
         self._tools_digest: str | None = None
         self._messages = ""
 
     def mark(self) -> str:
-        for role, blocks in self.pending:
-            for block in blocks:
-                if "cache_control" in block:
-                    block = {key: block[key] for key in block if key != "cache_control"}
+        role = ""
+        for entry in self.pending:
+            if isinstance(entry, str):
+                role = entry
+            else:
+                block = {key: entry[key] for key in entry if key != "cache_control"}
                 self._messages = digest((self._messages, role, block))
         self.pending.clear()
         if self._tools_digest is None:
