@@ -15,7 +15,7 @@ from loom.message.thinking import after_changed_prefix
 from loom.message.wire.anthropic import (
     allows_thinking_budget,
     from_anthropic,
-    to_anthropic,
+    to_anthropic_blocks,
     write_tool,
 )
 from loom.message.wire.reading import Wire
@@ -150,7 +150,7 @@ class Anthropic(Client):
             thinking = {"thinking": {"type": "adaptive"}, "output_config": effort}
         own_tools = [write_tool(tool) for tool in tools]
         all_tools = [*own_tools, *((settings.extra or {}).get("tools") or ())]
-        return to_anthropic(messages, all_tools) | present(
+        return to_anthropic_blocks(messages, all_tools) | present(
             model=self.name,
             max_tokens=self._max_tokens,
             tools=own_tools,
@@ -207,12 +207,9 @@ def _add_breakpoints(body: Wire, lifetime: str, *, ends_in_ledger: bool) -> None
     The last window's end is marked because the API looks only about 20 blocks back for a hit.
     """
     turns = body["messages"]
-    for holder, key in [(body, "system"), *((turn, "content") for turn in turns)]:
-        if isinstance(holder.get(key), str):  # Also where no mark goes, so that no turn changes.
-            holder[key] = [{"type": "text", "text": holder[key]}]
-    body_tools = [dict(tool) for tool in body.get("tools", ())]
-    body.update(present(tools=body_tools))
-    head = [*body_tools, *body.get("system", ())]
+    head = [
+        block for block in (*body.get("tools", ()), *body.get("system", ())) if type(block) is dict
+    ]
     inputs = [turn["content"][-1] for turn in turns if turn["role"] == "user"]
     # A ledger is rewritten on each turn, so only what precedes the exchange can be read again.
     ends = inputs[:-1][:1] if ends_in_ledger else inputs[-2:]

@@ -1,6 +1,7 @@
 """What all clients share. A provider adds only its mapping."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
 
 if TYPE_CHECKING:
     import httpx
+
+_SECRET = re.compile(r"(authorization|key|token)$", re.IGNORECASE)
 
 CONTINUE = "Continue."
 """Sent as the user's turn to providers that reject a request without one at its end."""
@@ -98,8 +101,9 @@ class Client(ABC):
             raise ConfigError("base_url must start with http:// or https://, and name a host.")
         self._is_official = address.hostname == urlsplit(self._default_url).hostname
         headers = dict(given.pop("headers", None) or {})
-        key = (self._find_key(bool(base_url), headers) if key is None else key).strip()
-        self._secrets = [secret for secret in (key, *headers.values()) if len(secret) >= 6]
+        own_keys = [v.rpartition(" ")[2] for name, v in headers.items() if _SECRET.search(name)]
+        key = (self._find_key(bool(base_url)) if key is None else key).strip()
+        self._secrets = [secret for secret in (key, *own_keys) if len(secret) >= 6]
         self._headers = {
             "content-type": "application/json",
             **self._auth_headers(key),
@@ -145,7 +149,7 @@ class Client(ABC):
         return reply
 
     def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
-        return merged(self._request(messages, tools, stream), self._settings.extra or {})
+        return merged(self._request(messages, tools, stream), copied(self._settings.extra or {}))
 
     async def _send(self, path: str, body: Wire | None, assembly: Assembly | None = None) -> Wire:
         from loom.llm.transport import Transport
@@ -194,12 +198,11 @@ class Client(ABC):
         for secret in self._secrets:  # Some servers quote the key that they refuse.
             error.args = (str(error).replace(secret, "[hidden]"),)
 
-    def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
+    def _find_key(self, has_base_url: bool) -> str:
         for variable in self._key_variables:
             if key := os.environ.get(variable, "").strip():
                 return key
-        is_local = urlsplit(self._base_url).hostname in ("localhost", "127.0.0.1", "::1")
-        if is_local or any(name.lower().endswith(("authorization", "key")) for name in headers):
+        if urlsplit(self._base_url).hostname in ("localhost", "127.0.0.1", "::1"):
             return ""
         names = " or ".join(self._key_variables)
         raise MissingKeyError(f"{self!r} needs an API key. Set {names}, or pass api_key=.")
@@ -263,7 +266,7 @@ def merged(body: Wire, extra: Wire) -> Wire:
         if value is None:
             body.pop(key, None)
         elif isinstance(value, dict) and isinstance(body.get(key), dict):
-            body[key] = merged(dict(body[key]), value)
+            body[key] = merged(body[key], value)
         else:
             body[key] = [*body.get(key, ()), *value] if key == "tools" else value
     return body

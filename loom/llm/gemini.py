@@ -8,7 +8,8 @@ from urllib.parse import quote
 from loom.llm.assembly import Assembly
 from loom.llm.client import CONTINUE, Client, Settings, finished, present
 from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
-from loom.message.wire.gemini import Reader, to_gemini
+from loom.message.wire.gemini import NO_SIGNATURE, Reader, to_gemini
+from loom.message.wire.gemini_parts import spelled
 from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
 
@@ -93,6 +94,8 @@ class Gemini(Client):
         settings, body = self._settings, to_gemini(messages)
         if not body["contents"] or body["contents"][-1].get("role") == "model":
             body["contents"].append({"role": "user", "parts": [{"text": CONTINUE}]})
+        if not re.search(r"gemini-[12]\.", self.name):
+            _sign_steps(body["contents"])
         thinking: Wire = {}
         if settings.thinking in ("none", 0):
             thinking = {"thinkingBudget": 0}
@@ -141,7 +144,19 @@ class Gemini(Client):
         reason = candidate.get("finishReason") or "STOP"
         stop = StopReason.REFUSAL if _REFUSAL.search(reason) else _STOPS.get(reason)
         parts = (candidate.get("content") or {}).get("parts") or ()
-        content = {"role": "model", "parts": [part for part in parts if part != {"text": ""}]}
+        content = {
+            "role": "model",
+            "parts": [p for p in parts if p != {"text": ""} and p.keys() - {_SIGNATURE}],
+        }
         turn = Reader(f"call_{token_hex(6)}").turn(content)
         blocks = [piece for piece in turn.pieces if not isinstance(piece, Message)]
         return finished([Assistant(blocks)], stop or StopReason.OTHER, usage)
+
+
+def _sign_steps(contents: list[Wire]) -> None:
+    """Older Gemini models' calls have no signature, which the newer ones insist on."""
+    for content in contents:
+        if content.get("role") == "model":
+            first = next((part for part in content["parts"] if spelled(part, "functionCall")), None)
+            if first and not spelled(first, _SIGNATURE):
+                first[_SIGNATURE] = NO_SIGNATURE

@@ -1,7 +1,7 @@
 """Ollama, which drops the start of a prompt that is too long and still answers 200."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from urllib.parse import urlsplit
 
@@ -38,7 +38,7 @@ class Ollama(OpenAIChat):
             url = f"http://{url}" if urlsplit(f"//{url}").port else f"http://{url}:11434"
         return url.rstrip("/").removesuffix("/v1")
 
-    def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
+    def _find_key(self, has_base_url: bool) -> str:
         return os.environ.get("OLLAMA_API_KEY", "")
 
     def _path(self, stream: bool) -> str:

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, and the many servers that copy it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 from secrets import token_hex
 from typing import ClassVar
@@ -96,10 +96,10 @@ class OpenAIChat(Client):
     _key_variables: ClassVar[tuple[str, ...]] = ("OPENAI_API_KEY",)
     _assembly = _ChatAssembly
 
-    def _find_key(self, has_base_url: bool, headers: Mapping[str, str]) -> str:
+    def _find_key(self, has_base_url: bool) -> str:
         if has_base_url and not self._is_official:
             return ""  # OpenAI's key is not for another company's server.
-        return super()._find_key(has_base_url, headers)
+        return super()._find_key(has_base_url)
 
     def _path(self, stream: bool) -> str:
         return "/chat/completions"

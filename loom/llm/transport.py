@@ -11,10 +11,11 @@ import anyio
 import httpx
 from attrs import field, frozen
 from httpx_sse import EventSource
+from pydantic_core import PydanticSerializationError, to_json
 
-from loom.errors import ConfigError
 from loom.llm.errors import BrokenReplyError, ModelError, TransportError
 from loom.llm.failures import error_from, wait_before_retry
+from loom.message.blocks import compact_json
 from loom.message.wire.reading import Wire
 
 Listener: TypeAlias = Callable[[Wire], Awaitable[None]]
@@ -24,7 +25,13 @@ END_OF_STREAM: Wire = {}
 
 _HTTPX_DEFAULT = httpx.Timeout(5.0)
 _TAIL_BYTES = 16_384
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+def encoded(body: Wire) -> bytes:
+    try:
+        return to_json(body, inf_nan_mode="null")
+    except PydanticSerializationError:  # A lone surrogate, which no provider accepts.
+        return compact_json(body).encode(errors="replace")
 
 
 @cache
@@ -43,10 +50,7 @@ class Transport:
 
     async def send(self, path: str, body: Wire | None, listener: Listener) -> Wire | None:
         """POST `body`, or GET. Returns a JSON reply, or None after a stream went to `listener`."""
-        try:
-            content = None if body is None else _encode(body).encode(errors="replace")
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"The request cannot be written as JSON: {error}.") from None
+        content = None if body is None else encoded(body)
         async with self._client() as client:
             attempt = 0
             while True:

@@ -8,6 +8,7 @@ from email.utils import formatdate
 import anyio
 import httpx
 import pytest
+from anyio.abc import SocketAttribute
 
 from loom.errors import ConfigError
 from loom.llm import (
@@ -158,6 +159,26 @@ async def test_a_call_can_be_cancelled_while_its_listener_waits():
     with anyio.CancelScope() as scope, writing_to(write):
         await Server(response).model(CHAT).invoke(ASK)
     assert scope.cancelled_caught and response.is_closed
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"), [("", BrokenReplyError), (sse({"error": "Oops"}), ServerError)]
+)
+async def test_a_real_connection_that_stalls_is_given_up(ending, kind, monkeypatch):
+    async def stall(connection):
+        async with connection:
+            await connection.receive()
+            await connection.send(f"HTTP/1.1 200 OK\r\n\r\n{START}{ending}".encode())
+            await anyio.sleep_forever()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    async with listener, anyio.create_task_group() as group:
+        group.start_soon(listener.serve, stall)
+        url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
+        with pytest.raises(kind):
+            await OpenAIChat("m", base_url=url, timeout=1).invoke(ASK)
+        group.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("api", CLIENTS)

@@ -110,6 +110,17 @@ async def test_every_compacted_window_is_accepted(api, thinking, anyio_backend):
     assert fake.thinking_returned > 60
 
 
+@pytest.mark.parametrize(("api", "thinking"), [*((a, "low") for a in CLIENTS), ("anthropic", 1024)])
+async def test_a_window_that_ends_in_a_ledger_is_accepted(api, thinking, anyio_backend):
+    fake, _, model = connect_fake(api, thinking=thinking)
+    exchange = []
+    for turn in range(20):
+        ledger = User(f"{turn} calls so far", note="ledger")
+        reply = await model.invoke([System("Be brief."), User("Question"), *exchange, ledger])
+        exchange = [reply, *answers(reply, turn)]
+    assert fake.rejections == []
+
+
 async def test_providers_can_take_turns(anyio_backend):
     fakes = [connect_fake(api, thinking="low") for api in CLIENTS]
     await run_with_memory([model for _, _, model in fakes])

@@ -29,6 +29,7 @@ from loom.message import (
     Usage,
     User,
     from_anthropic,
+    from_gemini,
     from_openai_responses,
 )
 from loom.stream import ModelFinished, ModelStarted, TextDelta, ThinkingDelta
@@ -180,6 +181,13 @@ async def test_reasoning_that_the_server_did_not_keep_is_left_out():
     reply = from_openai_responses([{"type": "reasoning", "id": "rs_1", "summary": []}, call])
     body = await sent("openai_responses", [*ASK, *reply, ToolResult("1", call_id="c")])
     rules.check_responses(body, {"rs_1": "fc_1"})
+
+
+async def test_an_older_geminis_call_is_signed_for_a_newer_one():
+    reply = from_gemini([{"role": "model", "parts": [{"functionCall": {"name": "f"}}]}])
+    history = [*ASK, *reply, ToolResult("1", call_id=reply[0].tool_calls[0].id)]
+    rules.check_gemini(await sent("gemini", history, "gemini-3-flash"))
+    assert "thoughtSignature" not in str(await sent("gemini", history, "gemini-2.0-flash"))
 
 
 def marked(body):

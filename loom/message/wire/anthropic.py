@@ -64,9 +64,15 @@ def to_anthropic(
     for turn in request.bare:
         if len(content := turn["content"]) == 1 and len(content[0]) == 2 and "text" in content[0]:
             turn["content"] = content[0]["text"]
-    if request.system is None:
-        return {"messages": request.turns}
-    return {"system": request.system, "messages": request.turns}
+    return request.body()
+
+
+def to_anthropic_blocks(history: Iterable[Message], tools: Sequence[Item]) -> Wire:
+    """As `to_anthropic`, with no bare strings, so that a cache breakpoint reshapes nothing."""
+    body = _write(list(history), tools).body()
+    if isinstance(body.get("system"), str):
+        body["system"] = [{"type": "text", "text": body["system"]}]
+    return body
 
 
 def write_tool(tool: ToolSpec) -> Wire:
@@ -172,18 +178,22 @@ class _Request:
             elif message.text.strip():
                 self._add("user", [{"type": "text", "text": as_user_text(message)}], {})
 
+    def body(self) -> Wire:
+        system = {} if self.system is None else {"system": self.system}
+        return {**system, "messages": self.turns}
+
     def _system(self, messages: list[Message]) -> str | list[Wire] | None:
         content = blocks.write_input(b for m in messages for b in m.content if type(b) is Text)
         text = "\n\n".join([block["text"] for block in content])
-        self._prefix.pending.append(("system", [{"text": text}]))
+        self._prefix.pending += ("system", {"text": text})
         if any("list" in hints_of(m.native, FORMAT) for m in messages):
             return content
         return content if any(len(block) > 2 for block in content) else text or None
 
     def _add(self, role: str, content: list[Wire], hints: Mapping[str, Any]) -> None:
         if role != "assistant":
-            self._prefix.pending.append((role, content))
-        opened = content and add_turn(self.turns, role, "content", content.copy(), hints, True)
+            self._prefix.pending += (role, *content)
+        opened = content and add_turn(self.turns, role, "content", content, hints, True)
         if opened and "list" not in hints:
             self.bare.append(self.turns[-1])
 
@@ -205,7 +215,7 @@ class _Request:
                     stamped.append(block)
                 if data := self._output(index, block):
                     content.append(data)
-                    pending.append(("assistant", [data]))
+                    pending += ("assistant", data)
             self._add("assistant", content, step_hints)
         if stamped is not None:
             self.history[index] = evolve(message, content=stamped)

@@ -29,13 +29,15 @@ _OPENING = "[The conversation is under way.]"
 
 
 def from_gemini(
-    contents: str | Iterable[Item], system: str | Item | None = None
+    contents: str | Iterable[Item], system: str | Item | list[str | Item] | None = None
 ) -> tuple[Message, ...]:
     """Read Gemini contents and a system instruction: dicts, or the SDK's objects."""
     history: list[Message] = []
     if isinstance(system, str):
         history.append(System(system))
     elif system is not None:
+        if isinstance(system, list):
+            system = {"parts": [{"text": p} if isinstance(p, str) else p for p in system]}
         history += read_each([system], "Gemini system instruction", _read_system)
     if isinstance(contents, str):
         return (*history, User(contents))

@@ -27,10 +27,11 @@ def spelled(data: Wire, key: str) -> str:
 
 
 def read_part(part: Wire) -> Block:
+    if len(part) == 1 and part.get("text"):
+        return Text(string(part, "text"))
+    part = copied(part)
     if part.get("text") is not None:
         text = string(part, "text")
-        if len(part) == 1 and text:
-            return Text(text)
         if not part.get("thought"):
             return Text(text, native=keep(FORMAT, unknown(part, ("text",)), empty=not text))
         key = spelled(part, "thoughtSignature")
@@ -46,7 +47,7 @@ def read_part(part: Wire) -> Block:
         spelling: media.Spelling = "base64" if key.startswith("inline") else "url"
         payload = file.get("data" if spelling == "base64" else spelled(file, "fileUri"))
         return media.read_file(FORMAT, part, _write_file, kind, payload, spelling, media_type)
-    return Opaque(FORMAT, copied(part))
+    return Opaque(FORMAT, part)
 
 
 def write_input(blocks: Iterable[Block]) -> list[Wire]:

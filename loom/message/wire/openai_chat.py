@@ -5,7 +5,7 @@ from typing import Any
 
 from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thinking, ToolCall
 from loom.message.errors import WireFormatError
-from loom.message.messages import Assistant, Message, System, ToolResult, User
+from loom.message.messages import Assistant, Message, Role, System, ToolResult, User
 from loom.message.wire import media
 from loom.message.wire.calls import arguments_text, legal_id, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
@@ -15,12 +15,13 @@ FORMAT = "openai"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 # Fields of an assistant message that are held as a block, so that counters price them.
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks", "audio")
+_ROLES = {role: role.value for role in Role}
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
 def from_openai(messages: Iterable[Item]) -> tuple[Message, ...]:
     """Read Chat Completions messages: dicts, or the SDK's objects."""
-    return tuple(read_each(messages, "OpenAI message", read_message))
+    return tuple(read_each(messages, "OpenAI message", _read_message))
 
 
 def to_openai(history: Iterable[Message]) -> list[Wire]:
@@ -28,10 +29,13 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
     written: list[Wire] = []
     files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
     for message in history:
-        hints = hints_of(message.native, FORMAT)
         if files and not isinstance(message, ToolResult):
             written.append({"role": "user", "content": files})
             files = []
+        if data := _write_plain(message):
+            written.append(data)
+            continue
+        hints = hints_of(message.native, FORMAT)
         if isinstance(message, Assistant):
             data = _write_assistant(message, hints)
             if len(data) == 2 and data["content"] is None and "content" not in hints:
@@ -51,13 +55,15 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
     return written
 
 
-def read_message(data: Wire) -> Message:
+def _read_message(data: Wire) -> Message:
     role, content = data.get("role"), data.get("content")
     if type(content) is str and len(data) == 2:
         if role == "user":
             return User(content)
         if role == "assistant":
             return Assistant(content)
+        if role == "system":
+            return System(content)
     if role == "assistant":
         return _read_assistant(data)
     if role == "tool" and type(content) is str and len(data) == 3:
@@ -154,6 +160,16 @@ def _read_call(data: Wire) -> ToolCall:
     extra = unknown(data, ("id", "type", "function"))
     inner = unknown(function, ("name", "arguments"))
     return read_call(FORMAT, id, name, arguments, extra, inner=inner)
+
+
+def _write_plain(message: Message) -> Wire | None:
+    """A quick way for the commonest message: one text, with nothing native."""
+    content = message.content
+    if message.native or len(content) != 1 or type(block := content[0]) is not Text or block.native:
+        return None
+    if isinstance(message, ToolResult):
+        return {"role": "tool", "tool_call_id": legal_id(message.call_id), "content": block.text}
+    return {"role": _ROLES[message.role], "content": block.text}
 
 
 def _write_content(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | list[Wire] | None:

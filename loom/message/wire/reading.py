@@ -1,5 +1,6 @@
 """Checked access to data that a provider, its SDK or a log file wrote."""
 
+from binascii import b2a_base64
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -55,6 +56,8 @@ def copied(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [copied(item) for item in value]
+    if isinstance(value, bytes):  # Google's SDK holds files and signatures so.
+        return b2a_base64(value, newline=False).decode()
     return copied(as_dict(value))
 
 

@@ -87,8 +87,10 @@ def steps_of(
     message: Assistant, hints: Mapping[str, Any]
 ) -> list[tuple[tuple[Block, ...], Mapping[str, Any]]]:
     """The blocks and hints of each turn that the message was read from: nearly always one."""
+    if "cuts" not in hints:
+        return [(message.content, hints)]
     steps, start = [], 0
-    for end, next_hints in hints.get("cuts", ()):
+    for end, next_hints in hints["cuts"]:
         steps.append((message.content[start:end], hints))
         start, hints = end, next_hints
     return [*steps, (message.content[start:], hints)]

@@ -121,6 +121,12 @@ def test_geminis_url_safe_base64_is_standard_for_the_others():
     assert to_gemini(history)["contents"][0]["parts"] == [part]
 
 
+def test_what_googles_sdk_dumps_is_read():
+    part = {"text": None, "inline_data": {"mime_type": "image/png", "data": b"ABC"}}
+    system, user = from_gemini([{"role": "user", "parts": [part]}], ["Be ", {"text": "brief."}])
+    assert (system.text, user.content[0].data) == ("Be brief.", "QUJD")
+
+
 def test_the_model_is_told_of_a_file_that_it_cannot_take():
     audio = [User([Audio(data="AAAA", media_type="audio/wav", name="call.wav")])]
     assert "left out: call.wav" in str(to_anthropic(audio))
