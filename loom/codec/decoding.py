@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable
 from functools import cache, singledispatch
+from keyword import iskeyword
 from types import GenericAlias
-from typing import Any
+from typing import Any, Generic
 
 import attrs
 import cattrs
@@ -44,11 +45,6 @@ def _describe(error: BaseException, _: object) -> str:
     return problem + "\0"
 
 
-def _expect(data: object, kind: type, shape: Shape) -> None:
-    if type(data) is not kind:
-        raise shape.mismatch(data)
-
-
 @singledispatch
 def _make_hook(shape: Shape) -> Hook:
     def plain(data: Any, _: object) -> Any:
@@ -62,7 +58,8 @@ def _make_hook(shape: Shape) -> Hook:
 @_make_hook.register
 def _scalar(shape: shapes.Scalar) -> Hook:
     def scalar(data: Any, _: object) -> Any:
-        _expect(data, shape.stored, shape)
+        if type(data) is not shape.stored:
+            raise shape.mismatch(data)
         try:
             return shape.read(data)
         except (ArithmeticError, LookupError, ValueError):
@@ -96,10 +93,12 @@ def _untyped(shape: shapes.Untyped) -> Hook:
 @_make_hook.register
 def _items(shape: shapes.Items) -> Hook:
     hook = list_structure_factory(GenericAlias(list, (shape.item,)), _converter)  # type: ignore[arg-type]
+    kind = shape.classes[0]
 
     def items(data: Any, _: object) -> Any:
-        _expect(data, list, shape)
-        return shape.classes[0](hook(data, list))
+        if type(data) is not list:
+            raise shape.mismatch(data)
+        return kind(hook(data, list))
 
     return items
 
@@ -109,7 +108,8 @@ def _row(shape: shapes.Row) -> Hook:
     hint = GenericAlias(tuple, tuple(shape.items))
 
     def row(data: Any, _: object) -> Any:
-        _expect(data, list, shape)
+        if type(data) is not list:
+            raise shape.mismatch(data)
         shape.check_length(data)
         return _hook_for(hint)(data, hint)
 
@@ -122,7 +122,8 @@ def _table(shape: shapes.Table) -> Hook:
     hook = mapping_structure_factory(hint, _converter)
 
     def table(data: Any, _: object) -> Any:
-        _expect(data, dict, shape)
+        if type(data) is not dict:
+            raise shape.mismatch(data)
         values = hook(data, hint)
         if shape.key is shapes.PLAIN_SHAPES[str]:
             return values
@@ -135,27 +136,39 @@ def _table(shape: shapes.Table) -> Hook:
 def _record(shape: shapes.Record) -> Hook:
     @cache  # Made on first use, since a class may hold itself.
     def generated() -> Hook:
-        fields = {
-            f.name: attrs.field(type=f.shape, alias=f.alias, kw_only=True)  # type: ignore[call-overload]
-            if f.required
-            else attrs.field(type=f.shape, alias=f.alias, kw_only=True, default=None)  # type: ignore[call-overload]
-            for f in shape.fields.values()
+        # cattrs writes code with these names, and a TypedDict's keys may be any text.
+        names = {
+            name if name.isidentifier() and not iskeyword(name) else f"key{index}": name
+            for index, name in enumerate(shape.fields)
         }
-        described = attrs.fields(attrs.make_class("Stored", fields, init=False, eq=False))
-        direct = all(field.init for field in shape.fields.values())
-        build = shape.cls if direct else _builder(shape)
-        return make_dict_structure_fn_from_attrs(described, build, _converter)
+        direct = Generic not in shape.cls.__mro__ and all(
+            field.init and field.name in names for field in shape.fields.values()
+        )
+        fields = {
+            safe: _attribute(shape.fields[name], shape.fields[name].alias if direct else safe)
+            for safe, name in names.items()
+        }
+        described = attrs.fields(attrs.make_class("Stored", fields, init=False))
+        renames: Any = {safe: cattrs.override(rename=name) for safe, name in names.items()}
+        build = shape.cls if direct else _builder(shape, names)
+        return make_dict_structure_fn_from_attrs(described, build, _converter, **renames)
 
     def record(data: Any, _: object) -> Any:
-        _expect(data, dict, shape)
+        if type(data) is not dict:
+            raise shape.mismatch(data)
         return generated()(data, shape)
 
     return record
 
 
-def _builder(shape: shapes.Record) -> Any:
-    """Stands in for a class that has fields outside `__init__`."""
-    names = {field.alias: field.name for field in shape.fields.values()}
+def _attribute(field: shapes.Field, alias: str) -> Any:
+    """The field as cattrs is told of it. The class itself supplies the real default."""
+    options: Any = {"type": field.shape, "default": attrs.NOTHING if field.required else None}
+    return attrs.field(alias=alias, kw_only=True, **options)
+
+
+def _builder(shape: shapes.Record, names: dict[str, str]) -> Any:
+    """Stands in for a class that cattrs cannot call: a generic one, or one with unusual fields."""
 
     def build(_: type, /, **values: object) -> Any:
         return shape.build({names[alias]: value for alias, value in values.items()})

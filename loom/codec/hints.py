@@ -1,6 +1,7 @@
 """Reads type hints into shapes, and refuses the types that cannot be stored."""
 
 import dataclasses
+import inspect
 import sys
 import types
 import typing
@@ -116,15 +117,13 @@ class _Reader:
                 names = getattr(get_origin(base), "__parameters__", ())
                 pairs = zip(names, get_args(base), strict=False)
                 scope |= {name: self.read(arg, scope) for name, arg in pairs}
-        hints = _hints(cls)
         for field in declared:
             try:
-                if field.name not in hints:
-                    raise CodecError("the field has no declared type")
-                shape = self.read(hints[field.name], scope)
+                hint = _hint(cls, field.name)
+                shape = self.read(hint, scope)
             except CodecError as error:
                 raise error.under(f".{field.name}") from None
-            record.fields[field.name] = attrs.evolve(field, shape=shape, hint=hints[field.name])
+            record.fields[field.name] = attrs.evolve(field, shape=shape, hint=hint)
         return record
 
 
@@ -147,18 +146,24 @@ def _union(parts: abc.Iterable[Shape]) -> Shape:
     return found[0] if len(found) == 1 else shapes.Union(found)
 
 
-def _hints(cls: type) -> dict[str, Any]:
-    """Resolved hints. `JsonObject` mentions `Json`, which the class's module may not import."""
-    names: dict[str, Any] = {cls.__name__: cls}
-    names |= {p.__name__: p for p in getattr(cls, "__type_params__", ())}
-    if getattr(sys.modules.get(cls.__module__), "Json", Json) is Json:
+def _hint(cls: type, name: str) -> Any:
+    """One field's resolved hint, so that those of caches and class variables need not resolve."""
+    owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
+    if owner is None:
+        if attrs.has(cls) and (given := attrs.fields_dict(cls)[name].type):
+            return given
+        raise CodecError("the field has no declared type")
+    names: dict[str, Any] = {key: v for key, v in vars(owner).items() if isinstance(v, type)}
+    names |= {part.__name__: part for part in (owner, *getattr(owner, "__type_params__", ()))}
+    # `JsonObject` mentions `Json`, which the class's module may not import.
+    if getattr(sys.modules.get(owner.__module__), "Json", Json) is Json:
         names["Json"] = Any
+    annotations = {name: inspect.get_annotations(owner)[name]}
+    holder = type("Holder", (), {"__annotations__": annotations, "__module__": owner.__module__})
     try:
-        hints = typing.get_type_hints(cls, localns=names)
+        return typing.get_type_hints(holder, localns=names)[name]
     except NameError as error:
         raise CodecError(f"{error}; define or import it at the top of its module") from None
-    fields = attrs.fields(cls) if attrs.has(cls) else ()
-    return {field.name: field.type for field in fields if field.type} | hints
 
 
 def _declared_fields(cls: Any) -> list[Field]:

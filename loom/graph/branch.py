@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import attrs
@@ -149,13 +150,20 @@ def _check_other_order(
 
 
 def members(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a dict, an attrs class or a dataclass. None for any other value."""
     if isinstance(value, dict):
         return value
-    if attrs.has(type(value)):
-        return {f.name: getattr(value, f.name) for f in attrs.fields(type(value)) if f.init}
-    if fields := getattr(type(value), "__dataclass_fields__", None):
-        return {name: getattr(value, name, None) for name, field in fields.items() if field.init}
-    return None
+    kind: Any = type(value)
+    names = _field_names(kind)
+    return {name: getattr(value, name, None) for name in names} if names else None
+
+
+@lru_cache(maxsize=512)
+def _field_names(cls: type) -> tuple[str, ...]:
+    fields: Any = (
+        attrs.fields(cls) if attrs.has(cls) else getattr(cls, "__dataclass_fields__", {}).values()
+    )
+    return tuple(field.name for field in fields if field.init)
 
 
 def _at(value: Any, path: tuple[Any, ...]) -> Any:

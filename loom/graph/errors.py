@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from loom.errors import LoomError
+from loom.graph.commands import START
 from loom.graph.snapshot import Snapshot
 
 
@@ -26,7 +27,8 @@ class NodeError(GraphError):
     """A node, its update or one of its edges failed. `__cause__` is what was raised."""
 
     def __init__(self, node: str, problem: str) -> None:
-        super().__init__(f"Node {node!r} failed: {problem}")
+        culprit = "The input, or an edge from START," if node == START else f"Node {node!r}"
+        super().__init__(f"{culprit} failed: {problem}")
         self.node = node
 
 

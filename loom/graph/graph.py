@@ -46,7 +46,7 @@ class Graph(Generic[S]):
         A state starts a thread. An `Update` applies to the thread's stored state, or to a
         default one. With a checkpointer and no `thread`, a name is made up: see `.location`.
         """
-        if type(input) is not Update and type(input) is not self.plan.state_type:
+        if type(input) is not Update and not isinstance(input, self.plan.state_type):
             found, expected = type(input).__name__, self.plan.state_type.__name__
             raise ConfigError(f"This graph takes a {expected} or an Update, not a {found}.")
         if thread is None and self._checkpointer is None:

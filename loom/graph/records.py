@@ -23,20 +23,21 @@ Entry: TypeAlias = dict[str, Any]
 MISFIT = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
 """What a patch raises on something that it was not made for."""
 
-_loads = json.JSONDecoder().raw_decode
 
-
-def parse(checkpoint: Checkpoint) -> Entry:
-    entry: Entry = _loads(checkpoint.data.decode("utf-8", "surrogatepass"))[0]
-    return entry
+def parse(checkpoints: Sequence[Checkpoint]) -> Iterator[Entry]:
+    for start in range(0, len(checkpoints), 64):  # One call for many is twice as fast.
+        yield from json.loads(
+            b"[%s]" % b",".join([c.data for c in checkpoints[start : start + 64]])
+        )
 
 
 def replay(thread: str, checkpoints: Sequence[Checkpoint]) -> Entry:
     """The last checkpoint, as it would be written if it were the first."""
     whole: Entry = {}
     with _reading(thread):
-        for checkpoint in checkpoints:
-            whole = _merge(whole, parse(checkpoint), None)
+        for entry in parse(checkpoints):
+            whole = _merge(whole, entry, None)
+        assert "d" in whole
     return whole
 
 

@@ -87,7 +87,7 @@ class Task:
                     raise failure from failure.__cause__
                 self.node = ""
                 if not self._settle(name, command):
-                    return await run.commit(last=not prefix)
+                    return None if prefix else await run.commit(last=True)
                 try:
                     due = follow(name, branch.state, prefix)
                 except Exception:
@@ -130,8 +130,10 @@ class Task:
         if type(command) is Update:
             self.branch.apply(command.apply, self.prefix + name)
         elif isinstance(command, Interrupt):
-            if command.update is not None:
+            if isinstance(command.update, Update):
                 self.branch.apply(command.update.apply, self.prefix + name)
+            elif command.update is not None:
+                raise NodeError(self.prefix + name, "its Interrupt's update is not an Update")
             if command is not IN_SUBGRAPH:
                 self._pause(name, command)
             return False
@@ -200,7 +202,8 @@ class Task:
                 branch.fan = None
             raise
         if frame.next:
-            await self.run.commit(last=not self.prefix)
+            if not self.prefix:
+                await self.run.commit(last=True)
             return False
         due = list(frame.waiting)
         for name in frame.finished:

@@ -25,19 +25,27 @@ Outer = tuple[object, Record]
 
 @frozen(eq=False)
 class Saved:
-    """A frame as storage has it. Nothing else refers to the mutable parts of `state`."""
+    """A frame as storage has it. Nothing else refers to the mutable parts of `state`.
+
+    It is not `whole` if it was read by a graph that lacks one of its subgraphs.
+    """
 
     position: Entry
     state: object
     shape: Record | None
     gaps: Gaps
     children: dict[str, "Saved"]
+    whole: bool = True
 
     def fits(self, plan: Plan) -> bool:
         """Whether the states were decoded as the types that this graph declares."""
-        return (self.shape is None or self.shape is _shape(plan)) and all(
-            name in plan.subgraphs and child.fits(plan.subgraphs[name].plan)
-            for name, child in self.children.items()
+        return (
+            self.whole
+            and self.shape in (None, _shape(plan))
+            and all(
+                name in plan.subgraphs and child.fits(plan.subgraphs[name].plan)
+                for name, child in self.children.items()
+            )
         )
 
     def frame(self, prefix: str = "") -> Frame:
@@ -108,8 +116,8 @@ def read(
         return known
     else:
         size, saved = size + known.size, known.saved
-        for checkpoint in checkpoints[1:]:
-            saved = _decoded(plan, thread, parse(checkpoint), saved)
+        for entry in parse(checkpoints[1:]):
+            saved = _decoded(plan, thread, entry, saved)
     return Head(Location(thread, checkpoints[-1].number, checkpoints[-1].stamp), saved, size)
 
 
@@ -128,7 +136,7 @@ def read_each(
 def _decoded(
     plan: Plan, thread: str, entry: Entry, old: Saved | None = None, outer: object = None
 ) -> Saved:
-    position = {key: value for key, value in entry.items() if key not in "cd"}
+    position = {key: value for key, value in entry.items() if key not in ("c", "d")}
     saved = evolve(old, position=position) if old else Saved(position, None, None, NO_GAPS, {})
     if (patch := entry.get("d")) is not None:
         shape = _shape(plan)
@@ -148,7 +156,7 @@ def _decoded(
             before = old.children.get(name) if old else None
             around = saved.state if saved.shape else outer
             children[name] = _decoded(plan.subgraphs[name].plan, thread, child, before, around)
-    return evolve(saved, children=children)
+    return evolve(saved, children=children, whole=len(children) == len(entry.get("c", ())))
 
 
 def _position(frame: Frame) -> Entry:

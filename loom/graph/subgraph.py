@@ -68,6 +68,9 @@ def answer(plan: Plan, frame: Frame, update: Update[Any]) -> None:
 
 
 def _pass_on(plan: Plan, frame: Frame, before: object, after: object) -> None:
+    for field in list(frame.overwritten):
+        if not equal(getattr(before, field, None), getattr(after, field, None)):
+            del frame.overwritten[field]  # It holds the answer now, not a branch's change.
     for name, child in frame.children.items():
         subgraph, old, new = plan.subgraphs[name], before, after
         if subgraph.enter and child.branch:

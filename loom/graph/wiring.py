@@ -1,6 +1,7 @@
 """A graph's edges: which are wrong, which fire, and which nodes must wait."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import CoroutineType
 from typing import Any
 
 from attrs import frozen
@@ -55,11 +56,11 @@ class Wiring:
         targets: tuple[str, ...] = ()
         for edge in self.edges[source]:
             try:
-                key: Any = True if edge.choose is None else edge.choose(state)
-                target = edge.routes.get(bool(key) if edge.optional else key)
-                if type(key).__name__ == "coroutine":
+                key = True if edge.choose is None else edge.choose(state)
+                if type(key) is CoroutineType:
                     key.close()
                     raise TypeError("a predicate or router is a plain function, not async")
+                target = edge.routes.get(bool(key) if edge.optional else key)
             except Exception as error:
                 failure = blame(prefix + source, error)
                 raise failure from failure.__cause__

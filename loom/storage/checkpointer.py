@@ -65,7 +65,7 @@ class SqlCheckpointer:
         if limit is not None and limit < 1:
             raise ConfigError(f"limit must be at least 1, not {limit}.")
         values = {"after": after, "limit": limit or 2**62}
-        rows = await self._workers.run("", lambda sql: sql(_LIST, values), write=False)
+        rows = await self._workers.query("", _LIST, values)
         return [
             ThreadInfo(name, datetime.fromtimestamp(updated, UTC), bool(done), steps)
             for name, updated, done, steps in rows
@@ -89,7 +89,7 @@ class SqlCheckpointer:
         """Delete the threads last saved that long ago, and count them. Running ones stay."""
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise ConfigError(f"older_than is a timedelta of zero or more, not {older_than!r}.")
-        ((now,),) = await self._workers.run("", lambda sql: sql("SELECT {NOW}"), write=False)
+        ((now,),) = await self._workers.query("", "SELECT {NOW}", {})
         cutoff = now - older_than.total_seconds()
         values = {"after": 0, "cutoff": cutoff, "unfinished": bool(include_unfinished)}
 

@@ -27,8 +27,8 @@ class Driver(Protocol):
     def open(self, set_up: Callable[[], None], create: bool) -> None:
         """Connect and call `set_up`. Nothing may be written before that has accepted the data."""
 
-    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
-        """Run `work` in a transaction. It may be run again if the connection drops."""
+    def transact(self, work: Callable[[Sql], T], atomic: bool) -> T:
+        """Run `work`, as one write transaction if `atomic`, and again if the connection drops."""
 
     def scrub(self) -> None:
         """Remove the copies of deleted data that the database keeps in a log of its own."""

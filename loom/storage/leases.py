@@ -10,6 +10,7 @@ from zlib import crc32
 
 import anyio
 
+from loom.codec import dumps
 from loom.graph import Checkpoint, Location, ThreadBusyError
 from loom.storage.driver import Sql, T
 from loom.storage.errors import StorageError
@@ -43,7 +44,13 @@ _INSERT = "INSERT INTO loom_checkpoints VALUES (:id, :number, :stamp, :crc, :dat
 _LANDED = """
     SELECT 1 FROM loom_threads t JOIN loom_checkpoints c ON c.thread = t.id
     WHERE t.name = :name AND c.number = :number AND c.stamp = :stamp"""
-_RENEW = "UPDATE loom_threads SET held_until = {NOW} + :lease WHERE name = :name AND holder = :me"
+# One statement for all: beside a busy event loop, each costs a wait for the interpreter's lock.
+_RENEW = """
+    UPDATE loom_threads SET held_until = {NOW} + :lease WHERE id IN (
+        SELECT id FROM loom_threads
+        WHERE name IN ({ITEMS_OF}(CAST(:names AS {JSON})))
+            AND CAST(holder AS TEXT) IN ({ITEMS_OF}(CAST(:holders AS {JSON})))
+        {LOCK_ROWS})"""
 _RELEASE = (
     "DELETE FROM loom_threads WHERE name = :name AND holder = :me AND number = 0",
     """UPDATE loom_threads SET holder = NULLIF(holder, :me), waiter = NULLIF(waiter, :me)
@@ -181,10 +188,14 @@ class Leases:
     def _keep_renewing(self) -> None:
         while not self._stopping.wait(LEASE / 5):
             since = time.monotonic() - LEASE / 10
-            held = sorted(self._held.copy().items())
-            if due := [lease for _, lease in held if lease.engaged and lease.since < since]:
-                # A failure here shows in the holder's next write.
-                with suppress(StorageError):
-                    self._workers.driver.transact(
-                        lambda sql: [sql(_RENEW, lease.values) for lease in due], True
-                    )
+            if due := [held for held in self._held.copy().values() if held.since < since]:
+                with suppress(StorageError):  # A failure shows in the holder's next write.
+                    self._renew(due)
+
+    def _renew(self, leases: list[Lease]) -> None:
+        values = {
+            "names": dumps([lease.thread for lease in leases]).decode(),
+            "holders": dumps([str(lease.values["me"]) for lease in leases]).decode(),
+            "lease": LEASE,
+        }
+        self._workers.driver.transact(lambda sql: sql(_RENEW, values), False)

@@ -27,6 +27,8 @@ _WORDS = {
     "SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY",
     "TEXT": 'TEXT COLLATE "C"',
     "BYTES": "BYTEA",
+    "ITEMS_OF": "SELECT json_array_elements_text",
+    "JSON": "JSON",
     "LOCK_ROWS": "FOR UPDATE SKIP LOCKED",
     "LOCK_SCHEMA": "SELECT pg_advisory_xact_lock(1819242349)",
     "LIST_TABLES": "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()",
@@ -141,13 +143,13 @@ class _Driver:
         set_up()
         self._patience = RECONNECT_FOR
 
-    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
+    def transact(self, work: Callable[[Sql], T], atomic: bool) -> T:
         import psycopg
 
         deadline, delay = None, 0.005
         while True:
             try:
-                with self._transaction(write) as sql:
+                with self._transaction(atomic) as sql:
                     return work(sql)
             except psycopg.Error as error:
                 reason = str(error).partition("\n")[0]
@@ -160,7 +162,7 @@ class _Driver:
             delay = min(delay * 2, 0.2)
 
     @contextmanager
-    def _transaction(self, write: bool) -> Iterator[Sql]:
+    def _transaction(self, atomic: bool) -> Iterator[Sql]:
         import psycopg
 
         connection, finish = self._connections.get(), self._connections.finish
@@ -172,7 +174,7 @@ class _Driver:
 
         try:
             cursor = connection.cursor(row_factory=psycopg.rows.tuple_row)
-            if write:
+            if atomic:
                 sql(f"BEGIN; {_START_WRITE}" if connection.autocommit else _START_WRITE)
             yield sql
             finish(connection.commit())

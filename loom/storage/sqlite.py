@@ -3,8 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from threading import Lock
@@ -24,6 +23,8 @@ _WORDS = {
     "SERIAL": "INTEGER",
     "TEXT": "TEXT",
     "BYTES": "BLOB",
+    "ITEMS_OF": "SELECT value FROM json_each",
+    "JSON": "TEXT",
     "LOCK_ROWS": "",
     "LOCK_SCHEMA": "SELECT 1",
     "LIST_TABLES": "SELECT name FROM sqlite_master WHERE type = 'table'",
@@ -62,44 +63,45 @@ class _Driver:
             missing = f"there is no folder {str(file.parent)!r}" if create else "no such file"
             raise StorageError(f"{self.name} does not exist: {missing}.")
         uri = f"{file.as_uri()}?mode={'rwc' if create else 'rw'}" if file else ":memory:"
-        with self._translating():
+        try:
             self._connection = sqlite3.connect(
                 uri, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
             )
-            if file and file.stat().st_size <= CHECKED_BYTES:
-                ((verdict,),) = self._sql("PRAGMA quick_check(1)")
-                if verdict != "ok":
-                    raise FormatError(f"{self.name} is damaged: {verdict.splitlines()[-1]}.")
-            for setting in _SETTINGS:
-                self._sql(f"PRAGMA {setting}")
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+        if file and file.stat().st_size <= CHECKED_BYTES:
+            ((verdict,),) = self._pragma("quick_check(1)")
+            if verdict != "ok":
+                raise FormatError(f"{self.name} is damaged: {verdict.splitlines()[-1]}.")
+        self._pragma(*_SETTINGS)
         set_up()
-        # This statement does not wait for a lock by itself.
         deadline = time.monotonic() + LOCK_WAIT
         while True:
             try:
-                with self._translating():
-                    self._sql("PRAGMA journal_mode = WAL")
+                self._pragma("journal_mode = WAL")  # This one does not wait for a lock by itself.
                 return
             except UnavailableError:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
 
-    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
-        with self._lock, self._translating():
-            self._sql("BEGIN IMMEDIATE" if write else "BEGIN")
-            assert self._connection is not None
-            with self._connection:
+    def transact(self, work: Callable[[Sql], T], atomic: bool) -> T:
+        try:
+            with self._lock, self._opened():
+                if atomic:
+                    self._sql("BEGIN IMMEDIATE")
                 return work(self._sql)
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
 
     def scrub(self) -> None:
         # If another program is reading, the log is emptied by a later delete or on closing.
-        with self._lock, self._translating():
-            self._sql("PRAGMA busy_timeout = 1000")
-            try:
-                self._sql("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                self._sql(f"PRAGMA busy_timeout = {LOCK_WAIT * 1000:.0f}")
+        restore = f"busy_timeout = {LOCK_WAIT * 1000:.0f}"
+        try:
+            self._pragma("busy_timeout = 1000", "wal_checkpoint(TRUNCATE)", restore)
+        except StorageError:
+            self._pragma(restore)
+            raise
 
     def close(self) -> None:
         with self._lock:
@@ -107,23 +109,25 @@ class _Driver:
             if connection is not None:
                 connection.close()
 
+    def _pragma(self, *pragmas: str) -> list[Any]:
+        return self.transact(lambda sql: [sql(f"PRAGMA {each}") for each in pragmas][-1], False)
+
     def _sql(self, statement: str, values: Mapping[str, object] = {}, /) -> list[Any]:
+        return self._opened().execute(_translate(statement), values).fetchall()
+
+    def _opened(self) -> sqlite3.Connection:
         if self._connection is None:
             raise StorageError(f"{self.name} is closed.")
-        return self._connection.execute(_translate(statement), values).fetchall()
+        return self._connection
 
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise FormatError(f"{self.name} is damaged, or not Loom's: {error}.") from error
-            if code == sqlite3.SQLITE_BUSY:
-                raise UnavailableError(f"{self.name} is locked by another program.") from error
-            hint = " Is the disk full?" if code == sqlite3.SQLITE_IOERR else ""
-            raise StorageError(f"{self.name} failed: {error}.{hint}") from error
+    def _explained(self, error: sqlite3.Error) -> StorageError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return FormatError(f"{self.name} is damaged, or not Loom's: {error}.")
+        if code == sqlite3.SQLITE_BUSY:
+            return UnavailableError(f"{self.name} is locked by another program.")
+        hint = " Is the disk full?" if code == sqlite3.SQLITE_IOERR else ""
+        return StorageError(f"{self.name} failed: {error}.{hint}")
 
 
 @cache

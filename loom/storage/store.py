@@ -65,7 +65,7 @@ class Store:
             "value": dumps(encode(value, type)),
             "ttl": ttl.total_seconds() if ttl else None,
         }
-        await self._workers.run(key, lambda sql: sql(_PUT, values))
+        await self._workers.query(key, _PUT, values, write=True)
         if time.monotonic() > self._purge_at:
             await self.purge_expired()
 
@@ -77,7 +77,7 @@ class Store:
         """The value, or None. With `type` it is checked and decoded, or `CodecError` is raised."""
         values = _address(namespace, key)
         query = f"SELECT value FROM {_ONE} AND {_LIVE}"
-        rows = await self._workers.run(key, lambda sql: sql(query, values), write=False)
+        rows = await self._workers.query(key, query, values)
         return decode(json.loads(rows[0][0]), type) if rows else None
 
     @overload
@@ -111,7 +111,7 @@ class Store:
             if last["namespace"] >= start["namespace"]:
                 start = {**last, "key": last["key"] + b"\0"}
         values = {**start, "end": end, "limit": limit}
-        rows = await self._workers.run("", lambda sql: sql(_SEARCH, values), write=False)
+        rows = await self._workers.query("", _SEARCH, values)
         return [
             Item(
                 tuple(json.loads(b"[%s]" % namespace[:-1])),
@@ -125,11 +125,11 @@ class Store:
     async def delete(self, namespace: Sequence[str], key: str) -> bool:
         """Whether there was such a value."""
         values = _address(namespace, key)
-        query = f"DELETE FROM {_ONE} RETURNING {_LIVE}"
-        rows = await self._workers.run(key, lambda sql: sql(query, values))
+        query = f"DELETE FROM {_ONE} RETURNING expires - {{NOW}}"
+        rows = await self._workers.query(key, query, values, write=True)
         if rows:
             await self._workers.scrub()
-        return bool(rows and rows[0][0])
+        return any(left is None or left > 0 for (left,) in rows)
 
     async def purge_expired(self) -> int:
         """Delete expired values, which no read returns. `put` does this about once a minute."""

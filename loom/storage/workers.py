@@ -1,9 +1,10 @@
 """Runs blocking transactions off the event loop. Jobs that queue up share one commit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
+from time import monotonic
 from typing import Any, TypeVar
 
 import anyio
@@ -16,13 +17,16 @@ from loom.storage.errors import StorageError, UnavailableError
 T = TypeVar("T")
 
 MAX_BATCH = 256
+MAX_BATCH_SECONDS = 0.25
 
 
 class _Job:
-    __slots__ = ("done", "error", "key", "result", "token", "work", "write")
+    """A `single` job is one statement, which needs no transaction around it."""
 
-    def __init__(self, key: str, work: Callable[[Sql], object], write: bool) -> None:
-        self.key, self.work, self.write = key, work, write
+    __slots__ = ("done", "error", "key", "result", "single", "token", "work", "write")
+
+    def __init__(self, key: str, work: Callable[[Sql], object], write: bool, single: bool) -> None:
+        self.key, self.work, self.write, self.single = key, work, write, single
         self.done, self.token = anyio.Event(), current_token()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -60,46 +64,64 @@ class Workers:
             thread.join()
 
     async def run(self, key: str, work: Callable[[Sql], T], *, write: bool = True) -> T:
+        result: T = await self._submit(_Job(key, work, write, not write))
+        return result
+
+    async def query(
+        self, key: str, statement: str, values: Mapping[str, object], *, write: bool = False
+    ) -> list[Any]:
+        rows: list[Any] = await self._submit(
+            _Job(key, lambda sql: sql(statement, values), write, True)
+        )
+        return rows
+
+    async def _submit(self, job: _Job) -> Any:
         if not self._queues:
             raise StorageError(f"{self.driver.name} is not open. Use it inside `async with`.")
-        job = _Job(key, work, write)
-        self._queues[hash(key) % len(self._queues)].put(job)
+        self._queues[hash(job.key) % len(self._queues)].put(job)
         await job.done.wait()
         if job.error is not None:
             raise job.error
-        result: T = job.result
-        return result
+        return job.result
 
     async def scrub(self) -> None:
         await anyio.to_thread.run_sync(self.driver.scrub)
 
     def _serve(self, queue: "SimpleQueue[_Job | None]") -> None:
-        while self._serve_batch(queue):
+        while self._serve_queued(queue):
             pass
 
-    def _serve_batch(self, queue: "SimpleQueue[_Job | None]") -> bool:
+    def _serve_queued(self, queue: "SimpleQueue[_Job | None]") -> bool:
         taken = [queue.get()]
         while len(taken) < MAX_BATCH and not queue.empty():
             taken.append(queue.get())
-        jobs = [job for job in taken if job is not None]
-        if jobs:
-            # Every process locks rows in the order of their keys, so none deadlocks another.
-            self._transact(sorted(jobs, key=lambda job: job.key))
-        loops: dict[EventLoopToken, list[_Job]] = {}
-        for job in jobs:
-            loops.setdefault(job.token, []).append(job)
-        for token, theirs in loops.items():
-            with suppress(RuntimeError):  # Their event loop has ended.
-                run_sync(_wake, theirs, token=token)
-        return len(jobs) == len(taken)
+        # Every process locks rows in the order of their keys, so none deadlocks another.
+        jobs = sorted([job for job in taken if job is not None], key=lambda job: job.key)
+        while jobs:
+            count = self._transact(jobs)
+            loops: dict[EventLoopToken, list[_Job]] = {}
+            for job in jobs[:count]:
+                loops.setdefault(job.token, []).append(job)
+            for token, theirs in loops.items():
+                with suppress(RuntimeError):  # Their event loop has ended.
+                    run_sync(_wake, theirs, token=token)
+            del jobs[:count]
+        return taken[-1] is not None
 
-    def _transact(self, jobs: list[_Job]) -> None:
-        def work(sql: Sql) -> None:
-            for job in jobs:
+    def _transact(self, jobs: list[_Job]) -> int:
+        """Settle as many of the jobs as one short transaction has time for, and count them."""
+
+        def work(sql: Sql) -> int:
+            deadline = monotonic() + MAX_BATCH_SECONDS
+            for count, job in enumerate(jobs, 1):
                 job.result = job.work(sql)
+                if monotonic() > deadline:
+                    return count
+            return len(jobs)
 
+        atomic = any(job.write for job in jobs) if len(jobs) > 1 else not jobs[0].single
         try:
-            self.driver.transact(work, any(job.write for job in jobs))
+            return self.driver.transact(work, atomic)
         except UnavailableError as error:
             for job in jobs:
                 job.error = UnavailableError(*error.args)
@@ -110,6 +132,7 @@ class Workers:
             else:
                 for job in jobs:
                     self._transact([job])
+        return len(jobs)
 
 
 def _wake(jobs: list[_Job]) -> None:

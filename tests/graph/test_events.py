@@ -1,0 +1,85 @@
+import anyio
+import pytest
+
+from loom.errors import ConfigError, LoomError
+from loom.graph import CheckpointSaved, Custom, NodeFinished, NodeStarted, Paused, emit, runtime
+from tests.graph.parts import State, add, asks, chain, fan, logs_itself, put, raises
+
+
+async def test_events_tell_the_whole_run(db):
+    async def talks(state):
+        await emit(Custom("progress", 0.5))
+
+    graph = chain(db, a=talks, ask=asks)
+    async with graph.stream(State(), thread="t") as events:
+        seen = [event async for event in events]
+    assert seen == [
+        CheckpointSaved("t", 0, 1),
+        NodeStarted("a", 1),
+        Custom("progress", 0.5),
+        NodeFinished("a", 1),
+        CheckpointSaved("t", 1, 2),
+        NodeStarted("ask", 2),
+        CheckpointSaved("t", 1, 3),
+        Paused("ask", {"question": "ok?"}, events.snapshot.interrupts[0].id),
+    ]
+    async with graph.stream_resume("t", put(answer="yes")) as events:
+        assert NodeFinished("ask", 2) in [event async for event in events]
+    assert events.snapshot == await graph.load("t")
+
+
+async def test_leaving_early_keeps_what_was_seen_and_frees_the_thread(db):
+    async def careful(state):
+        try:
+            await emit(Custom("started"))
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await emit(Custom("nobody hears this"))
+                await runtime().save(add("cleaned up"))
+
+    async with chain(db, a=logs_itself, b=careful).stream(State(), thread="t") as events:
+        async for event in events:
+            if event == Custom("started"):
+                break
+    with pytest.raises(ConfigError):
+        _ = events.snapshot
+    done = await chain(db, a=logs_itself, b=logs_itself).resume("t")
+    assert done.state.log == ("a", "cleaned up", "b")
+
+
+async def test_a_stream_ends_only_once_a_slow_save_is_done(db, monkeypatch):
+    from loom.storage.leases import Lease
+
+    async def slow(*args, append=Lease.append, **options):
+        await anyio.sleep(0.1)
+        return await append(*args, **options)
+
+    monkeypatch.setattr(Lease, "append", slow)
+    graph = chain(db, a=logs_itself)
+    async with graph.stream(State(), thread="t") as events:
+        async for event in events:
+            if isinstance(event, NodeFinished):
+                break
+    assert (await graph.load("t")).done
+
+
+async def test_errors_are_not_wrapped_in_groups():
+    with pytest.raises(LoomError, match="from a node"):
+        async with fan(a=logs_itself, b=raises(LoomError("from a node"))).stream(State()) as events:
+            async for _ in events:
+                pass
+    with pytest.raises(KeyError):
+        async with chain(a=logs_itself).stream(State()) as events:
+            await anext(events)
+            raise KeyError
+
+
+async def test_a_stream_can_be_left_unread_or_cancelled():
+    graph = chain(a=logs_itself)
+    async with graph.stream(State()):
+        pass
+    with anyio.move_on_after(0.01) as scope:
+        async with graph.stream(State()):
+            await anyio.sleep_forever()
+    assert scope.cancelled_caught

@@ -1,0 +1,206 @@
+import anyio
+import pytest
+from attrs import Factory, evolve, frozen
+
+from loom.graph import END, START, Interrupt, NodeError, Update, UpdateConflictError, runtime
+from tests.graph.parts import (
+    State,
+    add,
+    asks,
+    counted,
+    fan,
+    logs_itself,
+    put,
+    raises,
+    returns,
+    with_nodes,
+)
+
+
+def plus(amount):
+    return Update(lambda s: evolve(s, count=s.count + amount))
+
+
+def at_least(amount):
+    return Update(lambda s: evolve(s, count=max(s.count, amount)))
+
+
+def unless_set(answer):
+    return Update(lambda s: evolve(s, answer=s.answer or answer))
+
+
+def entry(key, value):
+    return Update(lambda s: evolve(s, table={**s.table, key: value}))
+
+
+def wired(*paths):
+    names = dict.fromkeys(name for path in paths for name in path.split() if name not in "<>")
+    builder = with_nodes(dict.fromkeys(names, logs_itself))
+    for path in paths:
+        builder.add_sequence(*({"<": START, ">": END}.get(name, name) for name in path.split()))
+    return builder
+
+
+async def log_of(builder):
+    return " ".join((await builder.build().execute(State())).state.log)
+
+
+async def test_branches_overlap_and_apply_in_the_order_they_were_added():
+    second_ran = anyio.Event()
+
+    async def first(state):
+        await second_ran.wait()
+        return add("first")
+
+    async def second(state):
+        second_ran.set()
+        return add("second")
+
+    assert (await fan(z=first, a=second).execute(State())).state.log == ("first", "second")
+
+
+@pytest.mark.parametrize(
+    ("updates", "expected"),
+    [
+        ([plus(1), plus(1), plus(2)], State(count=4)),
+        ([put(count=1), put(answer="x")], State(count=1, answer="x")),
+        ([put(count=1), put(count=1)], State(count=1)),
+        ([put(count=5), plus(1)], State(count=6)),
+        ([at_least(1), at_least(3), at_least(2)], State(count=3)),
+        ([entry("a", 1), entry("b", 2)], State(table={"a": 1, "b": 2})),
+    ],
+)
+async def test_updates_that_lose_nothing_are_merged(updates, expected):
+    graph = fan(**{f"n{i}": returns(update) for i, update in enumerate(updates)})
+    assert (await graph.execute(State())).state == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "field"),
+    [
+        (put(count=1), put(count=2), "count"),
+        (plus(1), put(count=0), "count"),
+        (add("a"), put(log=("b",)), "log"),
+        (entry("k", 1), entry("k", 2), "table.k"),
+        (entry("a", 1), put(table={"b": 2}), "table.a"),
+        (unless_set("a"), unless_set("b"), "answer"),
+    ],
+)
+async def test_a_discarded_change_is_a_conflict(first, last, field):
+    with pytest.raises(UpdateConflictError) as caught:
+        await fan(a=returns(first), idle=returns(None), b=returns(last)).execute(State())
+    assert (caught.value.field, caught.value.nodes) == (field, ("a", "b"))
+
+
+async def test_a_conflict_is_found_inside_a_nested_class():
+    @frozen
+    class Outer:
+        inner: State = Factory(State)
+
+    def inside(update):
+        return returns(Update(lambda s: Outer(update.apply(s.inner))))
+
+    graph = fan(state=Outer, a=inside(put(count=1, answer="a")), b=inside(put(count=2)))
+    with pytest.raises(UpdateConflictError, match=r"inner\.count"):
+        await graph.execute(Outer())
+
+
+async def test_a_join_waits_for_the_longest_branch_and_runs_once():
+    assert await log_of(wired("< a join >", "< b c d join", "< join")) == "a b c d join"
+
+
+async def test_a_join_does_not_wait_for_a_branch_that_was_not_taken():
+    builder = wired("< a join >", "b join").add_conditional_edge(START, "b", lambda s: False)
+    assert await log_of(builder) == "a join"
+
+
+@pytest.mark.parametrize("back", [["fork"], ["a", "b"]])
+async def test_a_join_in_a_loop_runs_once_each_round(back):
+    builder = wired("< fork a join", "fork b c join")
+    for name in back:
+        builder.add_conditional_edge("join", name, lambda s: s.log.count("join") < 2)
+    assert (await log_of(builder)).replace("fork ", "") == "a b c join a b c join"
+
+
+async def test_a_join_waits_for_a_branch_with_a_loop_of_its_own():
+    builder = wired("< fork a join", "fork llm", "tool llm")
+    builder.add_route_edge(
+        "llm", lambda s: s.log.count("llm") % 3, {0: "join", 1: "tool", 2: "tool"}
+    )
+    builder.add_conditional_edge("join", "fork", lambda s: s.log.count("join") < 2)
+    assert await log_of(builder) == " ".join(["fork a llm tool llm tool llm join"] * 2)
+
+
+async def test_a_failure_cancels_siblings_that_do_not_finish(db, monkeypatch):
+    monkeypatch.setattr("loom.graph.run.GRACE", 0.01)
+    for storage in (None, db):
+        with pytest.raises(NodeError, match="'bad'"):
+            await fan(storage, slow=returns(None, 1000), bad=raises(OSError())).execute(State())
+
+
+async def test_a_finished_branch_does_not_run_again_after_its_sibling_fails(db):
+    good = counted(returns(add("good"), delay=0.02))
+    with pytest.raises(NodeError):
+        await fan(db, good=good, bad=raises(OSError())).execute(State(), thread="t")
+    mended = fan(db, good=good, bad=logs_itself)
+    assert (await mended.load("t")).next == ("bad",)
+    assert (await mended.resume("t")).state.log == ("good", "bad")
+    assert good.calls == 1
+
+
+async def test_a_finished_branch_is_saved_while_its_sibling_still_runs(db):
+    async def watcher(state):
+        while not (await graph.load("t")).state.log:  # noqa: ASYNC110
+            await anyio.sleep(0.001)
+
+    graph = fan(db, watcher=watcher, quick=logs_itself)
+    assert (await graph.execute(State(), thread="t")).done
+
+
+async def test_the_join_runs_once_after_a_branch_has_paused(db):
+    builder = with_nodes({"a": logs_itself, "ask": asks, "join": logs_itself}, db)
+    graph = builder.add_sequence(START, "a", "join", END).add_sequence(START, "ask", "join").build()
+    assert (await graph.execute(State(), thread="t")).state.log == ("a",)
+    assert (await graph.resume("t", put(answer="yes"))).state.log == ("a", "yes", "join")
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "count"),
+    [(put(count=1), put(count=2), None), (plus(1), plus(2), 3), (at_least(1), at_least(2), 2)],
+)
+async def test_a_pause_does_not_hide_two_branches_setting_one_field(db, early, late, count):
+    async def later(state):
+        return late if state.answer else await asks(state)
+
+    graph = fan(db, a=returns(early), b=later)
+    await graph.execute(State(), thread="t")
+    if count is None:
+        with pytest.raises(UpdateConflictError, match="'a' and 'b'"):
+            await graph.resume("t", put(answer="yes"))
+    else:
+        assert (await graph.resume("t", put(answer="yes"))).state.count == count
+
+
+async def test_saves_in_branches_stay_private_and_merge_in_order(db):
+    async def saver(state):
+        name = runtime().node
+        for index in (1, 2):
+            state = await runtime().save(add(f"{name}{index}"))
+            assert f"{name}{index}" in (await graph.load("t")).state.log
+        assert state.log == (f"{name}1", f"{name}2")
+        return add(name)
+
+    graph = fan(db, a=saver, b=saver)
+    await graph.execute(State(), thread="t")
+    db.checkpointer.cache.discard("t")
+    assert (await graph.load("t")).state.log == ("a1", "a2", "a", "b1", "b2", "b")
+
+
+async def test_two_branches_may_each_clear_the_field_that_carried_their_answer(db):
+    async def waits_for_its_name(state):
+        return put(answer=None) if state.answer == runtime().node else Interrupt()
+
+    graph = fan(db, a=waits_for_its_name, b=waits_for_its_name)
+    await graph.execute(State(), thread="t")
+    await graph.resume("t", put(answer="a"))
+    assert (await graph.resume("t", put(answer="b"))).done
