@@ -1,0 +1,202 @@
+"""Pydantic AI's messages as Loom's, and a window of them back again.
+
+A response is one Loom message, and so is each part of a request that the model reads.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from attrs import evolve
+from pydantic_ai import messages as host
+from pydantic_core import to_jsonable_python
+
+from loom.integrations.mirror import Shown
+from loom.message import (
+    Assistant,
+    Audio,
+    Block,
+    Document,
+    Image,
+    Message,
+    Native,
+    Opaque,
+    System,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    Usage,
+    User,
+)
+from loom.message.thinking import STALE
+from loom.message.wire import media
+from loom.message.wire.calls import read_call
+from loom.message.wire.native import hints_of
+
+FORMAT = "pydantic-ai"
+_MEDIA: dict[str, type[media.File]] = {"image": Image, "audio": Audio}
+# Records of changed tools, settings and instructions, which hold for the rest of a conversation.
+_STANDING = (
+    host.CapabilityLoadDeltaPart,
+    host.InstructionBaselinePart,
+    host.InstructionCapabilityPart,
+    host.InstructionDeltaPart,
+    host.ModelSettingsDeltaPart,
+    host.ToolAvailabilityDeltaPart,
+)
+
+
+class Flat(NamedTuple):
+    """A history as `entries`: responses, and the parts of requests.
+
+    `owners` has the index of each entry's message. `standing` parts are in every window.
+    """
+
+    history: Sequence[host.ModelMessage]
+    entries: list[Any]
+    owners: list[int]
+    standing: list[tuple[int, host.ModelRequestPart]]
+
+
+def flatten(history: Sequence[host.ModelMessage]) -> Flat:
+    flat = Flat(history, [], [], [])
+    for index, message in enumerate(history):
+        for entry in message.parts if isinstance(message, host.ModelRequest) else (message,):
+            if isinstance(entry, _STANDING):
+                flat.standing.append((index, entry))
+            else:
+                flat.entries.append(entry)
+                flat.owners.append(index)
+    return flat
+
+
+def state_of(entry: Any) -> object:
+    return [*map(vars, entry.parts)] if isinstance(entry, host.ModelResponse) else vars(entry)
+
+
+def read_entry(entry: Any, id: str) -> Message:
+    match entry:
+        case host.ModelResponse(usage=used):
+            cached = used.cache_read_tokens, used.cache_write_tokens
+            usage = Usage(used.input_tokens, used.output_tokens, *cached)
+            blocks = [_read_output(part, place) for place, part in enumerate(entry.parts)]
+            return Assistant(blocks, id=id, usage=usage if usage.input_tokens else None)
+        case host.SystemPromptPart():
+            return System(entry.content, id=id)
+        case host.UserPromptPart():
+            return User(_read_input(entry.content), id=id)
+        case host.SpeechPart():
+            return User(entry.transcript or "", id=id)
+        case host.BaseToolReturnPart():
+            content = _read_input(entry.content_items(mode="str", wrap_if_error=False))
+            return ToolResult(
+                content, entry.tool_call_id, id=id, is_error=entry.outcome != "success"
+            )
+        case host.CapabilityPart():
+            return User(_read_input(entry.model_content()), id=id, note="context")
+    # What remains is the framework's own word, such as a request to retry.
+    text = entry.model_response() if hasattr(entry, "model_response") else entry.content or ""
+    if getattr(entry, "tool_name", None):
+        return ToolResult(text, entry.tool_call_id, id=id, is_error=True)
+    return User(text, id=id, note="context")
+
+
+def _read_input(content: object) -> list[Block]:
+    blocks: list[Block] = []
+    for item in content if isinstance(content, list | tuple) else [content]:
+        match item:
+            case str() | host.TextContent():
+                text = item if isinstance(item, str) else item.content
+                blocks.append(Text(f"\n{text}" if blocks else text))
+            case host.BinaryContent():
+                kind = _MEDIA.get(item.media_type.partition("/")[0], Document)
+                blocks.append(kind(data=item.base64, media_type=item.media_type))
+            case host.ImageUrl() | host.AudioUrl() | host.DocumentUrl() | host.VideoUrl():
+                blocks.append(_MEDIA.get(item.kind.removesuffix("-url"), Document)(url=item.url))
+            case host.UploadedFile():
+                blocks.append(Document(url=item.file_id))
+    return blocks
+
+
+def _read_output(part: host.ModelResponsePart, place: int) -> Block:
+    """Each block knows its part, so that a shortened response keeps what Loom does not read."""
+    native = Native(FORMAT, {"part": place})
+    match part:
+        case host.TextPart():
+            return Text(part.content, native=native)
+        case host.ThinkingPart():
+            return Thinking(part.content, part.signature, native=native)
+        case host.ToolCallPart():
+            call = read_call(FORMAT, part.tool_call_id, part.tool_name, part.args_as_json_str())
+            return evolve(call, native=native)
+        case host.FilePart(content=file):
+            kind = _MEDIA.get(file.media_type.partition("/")[0], Document)
+            return kind(data=file.base64, media_type=file.media_type, native=native)
+    sent = {name: getattr(part, name, None) for name in ("args", "content", "encrypted_content")}
+    data = to_jsonable_python(sent, fallback=repr, bytes_mode="base64")
+    return Opaque(FORMAT, {"part": place, **data})
+
+
+def write_window(window: Iterable[Shown], flat: Flat) -> list[host.ModelMessage]:
+    """The messages to send. Those that stand whole in the window are the host's own objects."""
+    written: list[host.ModelMessage] = []
+    parts: list[host.ModelRequestPart] = []
+    names: dict[str, str] = {}
+    standing = flat.standing[::-1]
+    owner: host.ModelMessage | None = None
+
+    def end_request(before: int) -> None:
+        while standing and standing[-1][0] < before:
+            parts.append(standing.pop()[1])
+        if not parts:
+            return
+        if not isinstance(owner, host.ModelRequest):
+            written.append(host.ModelRequest(parts.copy()))
+        elif [*map(id, parts)] == [*map(id, owner.parts)]:
+            written.append(owner)
+        else:
+            written.append(replace(owner, parts=parts.copy()))
+        parts.clear()
+
+    for message, position, intact in window:
+        entry: Any = None if position is None else flat.entries[position]
+        if isinstance(message, Assistant) and position is not None:
+            end_request(before=flat.owners[position])
+            written.append(entry if intact else _write_response(message, entry))
+            names, owner = {call.id: call.name for call in message.tool_calls}, None
+            continue
+        parts.append(entry if intact else _write_part(message, names))
+        if position is not None:
+            owner = flat.history[flat.owners[position]]
+    end_request(before=len(flat.history))
+    return written
+
+
+def _write_part(message: Message, names: dict[str, str]) -> host.ModelRequestPart:
+    if isinstance(message, ToolResult):
+        # A plain part, since a typed one may not hold clipped text.
+        part = host.ToolReturnPart(names[message.call_id], message.text, message.call_id)
+        return replace(part, outcome="failed") if message.is_error else part
+    if isinstance(message, System):
+        return host.SystemPromptPart(message.text)
+    return host.UserPromptPart(message.text)
+
+
+def _write_response(message: Assistant, response: Any) -> host.ModelResponse:
+    by_claude = "claude" in (response.model_name or "")
+    parts = []
+    for block in message.content:
+        hints: Any = block.data if isinstance(block, Opaque) else hints_of(block.native, FORMAT)
+        if "part" not in hints:
+            assert isinstance(block, Text)  # Only clipping makes new blocks.
+            parts.append(host.TextPart(block.text))
+            continue
+        part = response.parts[hints["part"]]
+        if isinstance(block, ToolCall) and block != _read_output(part, hints["part"]):
+            part = replace(part, args=block.args_json)
+        stale = isinstance(block, Thinking) and block.prefix == STALE
+        if not (stale and (by_claude or part.provider_name == "anthropic")):
+            parts.append(part)
+    rewritten: host.ModelResponse = replace(response, parts=parts)
+    return rewritten

@@ -1,0 +1,296 @@
+import asyncio
+import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core import messages as lc
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic_ai import Agent, BinaryContent
+from pydantic_ai import messages as pai
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel as AnyModel
+
+from loom.integrations import MemoryCapability, MemoryMiddleware
+from loom.memory import Memory, Summarizer, SummarizerConfig, trigger_summary_on_token_count
+from loom.message import (
+    ApproximateCounter,
+    Assistant,
+    BudgetError,
+    Thinking,
+    count_tokens,
+    validate,
+)
+from loom.message.clip import full_text
+from tests.integrations.hosts import INSTRUCTIONS, ChatModel, LangChain, PydanticAI, read
+
+BUDGET = 4000
+TASK = "For account ACC-7731, read 50 pages."
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["langchain", "pydantic-ai"])
+def make(request):
+    def build(budget=BUDGET, summarizer=None):
+        memory = Memory(budget, summarizer=summarizer)
+        if request.param == "langchain":
+            return LangChain(MemoryMiddleware(memory))
+        return PydanticAI(MemoryCapability(memory))
+
+    return build
+
+
+def texts(window):
+    return [full_text(message) for message in window]
+
+
+def cuts(windows):
+    """How often a window was not the start of the next."""
+    pairs = itertools.pairwise(map(texts, windows))
+    return sum(after[: len(before)] != before for before, after in pairs)
+
+
+def assert_promises(windows, task, budget=BUDGET):
+    for window in windows:
+        validate(window)
+        assert count_tokens(window, ApproximateCounter()) <= budget
+        assert texts(window).count(INSTRUCTIONS) == texts(window).count(task) == 1
+
+
+async def test_fifty_rounds_keep_the_task_and_the_stored_history(make):
+    host = make()
+    history = host.as_loom(await host.ask_async(TASK))
+    assert len(host.windows) == 51 and 0 < cuts(host.windows) <= 17
+    assert_promises(host.windows, TASK)
+    assert len(history) == 102
+    assert texts(history[2::2]) == [read(page) for page in range(50)]
+    assert "PG-0000" in "".join(texts(host.windows[-1]))
+
+
+def test_langchains_own_summarizer_loses_that_task():
+    summarizer = ChatModel(answer=lambda messages: lc.AIMessage(messages[-1].text))
+    host = LangChain(SummarizationMiddleware(summarizer, trigger=("tokens", 16_000)))
+    host.ask(TASK)
+    assert "ACC-7731" not in "".join(texts(host.windows[-1]))
+
+
+class Summaries:
+    def __init__(self):
+        self.loops = []
+
+    async def invoke(self, messages, *, tools=()):
+        self.loops.append(asyncio.get_running_loop())
+        await anyio.sleep(0.001)
+        return Assistant("Nothing was amiss.")
+
+
+@pytest.mark.parametrize("summarizing", [False, True])
+def test_the_sync_entry_point_works(make, summarizing):
+    model = Summaries()
+    config = SummarizerConfig(triggers=[trigger_summary_on_token_count(3500)])
+    host = make(summarizer=Summarizer(model, config) if summarizing else None)
+    with asyncio.Runner():  # run_sync leaves the thread's loop open; this closes it.
+        host.ask(TASK)
+    assert_promises(host.windows, TASK)
+    assert ("Nothing was amiss." in "".join(texts(host.windows[-1]))) is summarizing
+    assert len(set(model.loops)) == summarizing
+
+
+async def test_langchains_invoke_works_inside_a_running_loop():
+    host = LangChain(MemoryMiddleware(Memory(BUDGET)))
+    host.ask("read 9")
+    assert_promises(host.windows, "read 9")
+
+
+async def test_the_compaction_lasts_between_turns(make):
+    host = make()
+    history = await host.ask_async("read 12")
+    for turn in range(3):
+        history = await host.ask_async(f"Thanks, {turn}.", host.reloaded(history))
+    assert cuts(host.windows[:13]) > 0 == cuts(host.windows[12:])
+
+
+async def test_pydantic_ai_keeps_one_compaction_a_run_for_other_processes():
+    first, second = (PydanticAI(MemoryCapability(Memory(BUDGET))) for _ in range(2))
+    history = await first.ask_async("read 30")
+    assert sum("loom_memory" in (message.metadata or {}) for message in history) == 1
+    await second.ask_async("Thanks.", first.reloaded(history))
+    assert cuts([first.windows[-1], *second.windows]) == 0
+
+
+async def test_pydantic_ai_keeps_the_compaction_when_it_merges_requests():
+    """A run with structured output ends on a request, which the next prompt is merged into."""
+    history, sent = await PydanticAI().ask_async("read 12"), []
+
+    def answer(messages, info):
+        sent.append(PydanticAI.as_loom(messages))
+        return pai.ModelResponse([pai.ToolCallPart("final_result", {"response": 1})])
+
+    history.append(pai.ModelRequest([pai.UserPromptPart("One more thing.")]))
+    for turn in range(4):
+        capability = MemoryCapability(Memory(BUDGET))
+        agent = Agent(FunctionModel(answer), output_type=int, capabilities=[capability])
+        result = await agent.run(f"Count, {turn}.", message_history=PydanticAI.reloaded(history))
+        history = result.all_messages()
+    assert cuts(sent) == 0
+    assert sum("loom_memory" in (message.metadata or {}) for message in history) == 1
+
+
+def test_langchain_workers_share_the_compaction_through_the_checkpointer():
+    saver = InMemorySaver()
+    workers = [LangChain(MemoryMiddleware(Memory(BUDGET)), checkpointer=saver) for _ in range(2)]
+    for turn in range(4):
+        worker, other = workers[turn % 2], workers[1 - turn % 2]
+        worker.windows.clear()
+        history = worker.ask("read 12")
+        other.ask("Thanks.")
+        assert cuts([worker.windows[-1], other.windows[-1]]) == 0
+    assert len(history) == 4 * 26 + 3 * 2
+
+
+@pytest.mark.parametrize(
+    "damage", [{"version": 2}, {"view": 7}, {"view": {"layout": {"cut": 999}}}]
+)
+async def test_a_damaged_record_is_redone(damage, caplog):
+    first, second = (PydanticAI(MemoryCapability(Memory(BUDGET))) for _ in range(2))
+    history = await first.ask_async("read 12")
+    next(m for m in history if m.metadata).metadata["loom_memory"].update(damage)
+    await second.ask_async("Thanks.", history)
+    assert_promises(second.windows, "Thanks.")
+    assert "will be redone" in caplog.text
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+async def test_what_was_edited_out_does_not_linger(make, in_place):
+    host = make()
+    history = await host.ask_async("My PIN is PIN-4471.")
+    history = await host.ask_async("read 12", history)
+    assert "PIN-4471" in "".join(texts(host.windows[-1]))
+    history = history if in_place else host.reloaded(history)
+    host.edit(history, 0, "My PIN is hidden.")
+    await host.ask_async("Thanks.", history)
+    assert "PIN-4471" not in "".join(texts(host.windows[-1]))
+    assert_promises(host.windows[-1:], "Thanks.")
+
+
+async def test_going_back_shows_nothing_of_the_abandoned_branch(make):
+    host = make()
+    start = await host.ask_async("read 12")
+    end_of_start = host.windows[-1]
+    await host.ask_async("read 12", await host.ask_async("Order ORD-9 too.", start))
+    await host.ask_async("Thanks.", start)
+    assert cuts([end_of_start, host.windows[-1]]) == 0
+    assert "ORD-9" not in "".join(texts(host.windows[-1]))
+
+
+async def test_threads_that_look_alike_stay_apart(make):
+    host = make()
+    shared = await host.ask_async("Hello.")
+    ann = await host.ask_async("read 12", await host.ask_async("I am ANN-1.", shared))
+    bob = await host.ask_async("read 12", await host.ask_async("I am BOB-2.", shared))
+    for history, own, other in ((ann, "ANN-1", "BOB-2"), (bob, "BOB-2", "ANN-1")):
+        await host.ask_async("recall I am", history)
+        sent = "".join(texts(host.windows[-1]))
+        assert own in sent and other not in sent
+
+
+def test_one_middleware_serves_many_os_threads():
+    middleware = MemoryMiddleware(Memory(BUDGET))
+    hosts = {f"USER-{n}, read 12": LangChain(middleware) for n in range(4)}
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda task: hosts[task].ask(task), hosts))
+    for task, host in hosts.items():
+        assert_promises(host.windows, task)
+
+
+async def test_the_model_can_recall_what_has_left(make):
+    host = make()
+    history = await host.ask_async("read 12")
+    assert read(0) not in texts(host.windows[-1])
+    await host.ask_async("recall m2", history)
+    assert read(0) in host.windows[-1][-1].text
+
+
+async def test_a_result_too_large_is_clipped_only_in_the_window(make):
+    host = make(budget=600)
+    history = await host.ask_async("read 2")
+    assert_promises(host.windows, "read 2", budget=600)
+    assert "clipped" in host.windows[-1][-1].text
+    assert host.as_loom(history)[-2].text == read(1)
+
+
+async def test_a_request_too_large_raises(make):
+    with pytest.raises(BudgetError, match="request"):
+        await make().ask_async("word " * 9000)
+
+
+async def test_claudes_thinking_is_sent_only_after_the_prefix_it_was_written_on(make):
+    host = make()
+    host.thinks = True
+    await host.ask_async("read 20")
+    sent = 0
+    for window in host.windows:
+        for place, message in enumerate(window):
+            for block in message.content:
+                if isinstance(block, Thinking):
+                    sent += 1
+                    assert texts(window[:place]) == texts(host.windows[int(block.text[1:]) - 1])
+    assert sent and cuts(host.windows)
+
+
+async def test_a_window_that_fits_is_pydantic_ais_own_history():
+    seen = []
+    for capabilities in ([], [MemoryCapability(Memory(50_000), recall=False)]):
+
+        def answer(messages, info):
+            parts = [part for message in messages for part in message.parts]
+            seen.append([(part.part_kind, getattr(part, "content", None)) for part in parts])
+            calls = [pai.ToolCallPart("read", "{", "a"), pai.ToolCallPart("read", {"page": 1}, "b")]
+            return pai.ModelResponse(calls if len(messages) == 1 else [pai.TextPart("Done.")])
+
+        agent = Agent(
+            FunctionModel(answer), tools=[read], system_prompt="Hi.", capabilities=capabilities
+        )
+        await agent.run(["Look.", BinaryContent(b"png", media_type="image/png")])
+    assert seen[:2] == seen[2:]
+
+
+async def test_pydantic_ai_streams_and_keeps_its_records_of_changed_tools():
+    host = PydanticAI(MemoryCapability(Memory(BUDGET)))
+    history = await PydanticAI().ask_async("read 12")
+    change = pai.ToolAvailabilityDeltaPart(tools_added=["read"])
+    history[2].parts = [*history[2].parts, change]
+    sent = []
+
+    class Watch(AbstractCapability):
+        async def prepare_model_request(self, ctx, request_context):
+            sent.extend(part for message in request_context.messages for part in message.parts)
+            return request_context
+
+    options = {"model": AnyModel(call_tools=[]), "capabilities": [Watch()]}
+    async with host.agent.run_stream("Thanks.", message_history=history, **options) as result:
+        await result.get_output()
+        assert b"loom_memory" in result.new_messages_json()
+    assert change in sent and len(sent) < 15
+    assert result.all_messages_json().count(b"loom_memory") == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "extra"),
+    [
+        ("langchain", "from_langchain", "langchain"),
+        ("pydantic_ai", "MemoryCapability", "pydantic-ai"),
+    ],
+)
+def test_a_missing_extra_is_named(module, name, extra):
+    code = f"import sys; sys.modules[{module!r}] = None; from loom.integrations import {name}"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"needs Loom's `{extra}` extra" in ran.stderr
