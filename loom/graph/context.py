@@ -9,15 +9,19 @@ from loom.graph.run import Task, current_task
 
 
 class Runtime:
-    """`node` is a path such as "research/search" inside a subgraph. Steps count from 1."""
+    """`node` is a path such as "research/search" inside a subgraph. Steps count from 1.
 
-    __slots__ = ("_name", "_task", "node", "step", "thread")
+    `parallel` is set if the node, or a subgraph around it, shares its step with another.
+    """
+
+    __slots__ = ("_name", "_task", "node", "parallel", "step", "thread")
 
     def __init__(self, task: Task) -> None:
         self._task, self._name = task, task.node
         self.thread: str | None = task.run.journal.thread if task.run.journal else None
         self.node: str = task.prefix + task.node
         self.step: int = task.frame.step + 1
+        self.parallel: bool = task.parallel
 
     async def save(self, update: Update[S]) -> S:
         """Apply and store `update` now, with the node unfinished, and return the new state.

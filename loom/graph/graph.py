@@ -189,7 +189,7 @@ class Graph(Generic[S]):
 
     async def _advance(self, run: Run, frame: Frame) -> Snapshot[S]:
         assert frame.branch is not None
-        await Task(run, self.plan, frame, frame.branch, "").advance()
+        await Task(run, self.plan, frame, frame.branch).advance()
         return frame.snapshot(run.journal.location if run.journal else None)
 
 

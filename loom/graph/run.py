@@ -57,11 +57,19 @@ class Run:
 class Task:
     """Runs one node at a time on one branch. `prefix` is the path of the enclosing subgraphs."""
 
-    __slots__ = ("branch", "frame", "node", "plan", "prefix", "run")
+    __slots__ = ("branch", "frame", "node", "parallel", "plan", "prefix", "run")
 
-    def __init__(self, run: Run, plan: Plan, frame: Frame, branch: Branch, prefix: str) -> None:
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        frame: Frame,
+        branch: Branch,
+        prefix: str = "",
+        parallel: bool = False,
+    ) -> None:
         self.run, self.plan, self.frame, self.branch, self.prefix = run, plan, frame, branch, prefix
-        self.node = ""
+        self.node, self.parallel = "", parallel
 
     async def advance(self) -> None:
         """Take steps until the graph is done or paused."""
@@ -164,11 +172,12 @@ class Task:
         """Take a step of several branches. False if one has paused."""
         frame, branch, wiring = self.frame, self.branch, self.plan.wiring
         base = branch.state
+        parallel = self.parallel or len(frame.next + frame.finished) > 1
         forks = {name: Branch(base, self.prefix + name) for name in frame.next}
         branch.fan = Fan(list(forks.values()), dict(frame.overwritten))
 
         async def run_branch(name: str) -> None:
-            task = Task(self.run, self.plan, frame, forks[name], self.prefix)
+            task = Task(self.run, self.plan, frame, forks[name], self.prefix, parallel)
             task.node = name
             token = current_task.set(task)
             try:

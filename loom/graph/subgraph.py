@@ -31,7 +31,7 @@ def as_node(subgraph: Subgraph) -> Node[Any]:
         for inner in frame.walk():
             inner.paused.clear()
         branch = frame.branch or outer.branch
-        await Task(outer.run, plan, frame, branch, prefix).advance()
+        await Task(outer.run, plan, frame, branch, prefix, outer.parallel).advance()
         if not frame.done:
             return IN_SUBGRAPH
         result = branch.state

@@ -31,6 +31,6 @@ class Driver(Protocol):
         """Run `work`, as one write transaction if `atomic`, and again if the connection drops."""
 
     def scrub(self) -> None:
-        """Remove the copies of deleted data that the database keeps in a log of its own."""
+        """Remove the copies of deleted data that the database's files still hold."""
 
     def close(self) -> None: ...

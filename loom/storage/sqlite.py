@@ -4,9 +4,10 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from threading import Lock
+from threading import Lock, Timer
 from typing import Any, ClassVar
 
 from loom.errors import ConfigError
@@ -15,8 +16,8 @@ from loom.storage.driver import Sql, T
 from loom.storage.errors import FormatError, StorageError, UnavailableError
 
 LOCK_WAIT = 30.0
-CHECKED_BYTES = 256_000_000
-"""A larger file would take seconds to check on opening, so its damage is found on reading."""
+SMALL_FILE = 128_000_000
+"""The most bytes that are checked on opening and rewritten on deleting. More takes seconds."""
 
 _WORDS = {
     "NOW": "((julianday('now') - 2440587.5) * 86400.0)",
@@ -32,6 +33,7 @@ _WORDS = {
 _SETTINGS = (
     "synchronous = FULL",
     "secure_delete = ON",
+    "temp_store = MEMORY",
     # A short log is soon overwritten in place, which syncs faster than one that grows.
     "wal_autocheckpoint = 200",
     "journal_size_limit = 4000000",
@@ -54,7 +56,9 @@ class _Driver:
     def __init__(self, path: str) -> None:
         self.name = f"The database {path!r}"
         self._file = None if path == ":memory:" else Path(path).expanduser().absolute()
-        self._lock = Lock()
+        self._lock, self._scrubbing = Lock(), Lock()
+        self._rewrite_at = float("-inf")
+        self._put_off: Timer | None = None
         self._connection: sqlite3.Connection | None = None
 
     def open(self, set_up: Callable[[], None], create: bool) -> None:
@@ -69,7 +73,7 @@ class _Driver:
             )
         except sqlite3.Error as error:
             raise self._explained(error) from error
-        if file and file.stat().st_size <= CHECKED_BYTES:
+        if self._is_small():
             ((verdict,),) = self._pragma("quick_check(1)")
             if verdict != "ok":
                 raise FormatError(f"{self.name} is damaged: {verdict.splitlines()[-1]}.")
@@ -95,6 +99,44 @@ class _Driver:
             raise self._explained(error) from error
 
     def scrub(self) -> None:
+        """`secure_delete` misses the odd copy that a row left when it moved. A rewrite gets those.
+
+        After a short burst, rewrites are put off so as to take a twentieth of the time at most.
+        """
+        with self._scrubbing:
+            wait = self._rewrite_at - time.monotonic()
+            if wait <= 0:
+                self._rewrite()
+            elif self._put_off is None:
+                self._put_off = Timer(wait, self._catch_up)
+                self._put_off.daemon = True
+                self._put_off.start()
+            self._empty_log()
+
+    def close(self) -> None:
+        self._catch_up()
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.close()
+
+    def _catch_up(self) -> None:
+        with self._scrubbing, suppress(StorageError):
+            if self._put_off is not None:
+                self._put_off.cancel()
+                self._put_off = None
+                self._rewrite()
+                self._empty_log()
+
+    def _rewrite(self) -> None:
+        start = time.monotonic()
+        # On a full disk this fails, and deleting must still work.
+        with suppress(StorageError):
+            if self._is_small():
+                self.transact(lambda sql: sql("VACUUM"), False)
+        self._rewrite_at = max(self._rewrite_at, start - 5) + 20 * (time.monotonic() - start)
+
+    def _empty_log(self) -> None:
         # If another program is reading, the log is emptied by a later delete or on closing.
         restore = f"busy_timeout = {LOCK_WAIT * 1000:.0f}"
         try:
@@ -103,11 +145,9 @@ class _Driver:
             self._pragma(restore)
             raise
 
-    def close(self) -> None:
-        with self._lock:
-            connection, self._connection = self._connection, None
-            if connection is not None:
-                connection.close()
+    def _is_small(self) -> bool:
+        ((pages,),), ((size,),) = self._pragma("page_count"), self._pragma("page_size")
+        return self._file is not None and pages * size <= SMALL_FILE
 
     def _pragma(self, *pragmas: str) -> list[Any]:
         return self.transact(lambda sql: [sql(f"PRAGMA {each}") for each in pragmas][-1], False)

@@ -7,6 +7,7 @@ from tests.graph.parts import (
     State,
     add,
     asks,
+    chain,
     counted,
     fan,
     logs_itself,
@@ -204,3 +205,13 @@ async def test_two_branches_may_each_clear_the_field_that_carried_their_answer(d
     await graph.execute(State(), thread="t")
     await graph.resume("t", put(answer="a"))
     assert (await graph.resume("t", put(answer="b"))).done
+
+
+async def test_a_node_can_tell_that_it_is_in_a_branch(db):
+    async def tells(state):
+        return add(str(runtime().parallel)) if state.answer else Interrupt()
+
+    assert (await chain(a=tells).execute(State(answer="x"))).state.log == ("False",)
+    graph = fan(db, a=returns(None), b=chain(inner=tells))
+    await graph.execute(State(), thread="t")
+    assert (await graph.resume("t", put(answer="x"))).state.log == ("True",)

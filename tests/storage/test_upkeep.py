@@ -1,3 +1,4 @@
+import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -146,3 +147,17 @@ async def test_deleted_data_leaves_the_file_and_its_space_is_reused(tmp_path):
             assert b"name0" not in on_disk()
             sizes.append(len(on_disk()))
     assert sizes[-1] <= sizes[0] * 1.1
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_no_fragment_of_a_row_that_has_moved_is_left(tmp_path, anyio_backend):
+    chance, path = random.Random(0), tmp_path / "a.db"
+    async with SQLite(path) as db:
+        graph = chain(db, a=returns(None))
+        for thread in chance.choices(range(100), k=2500):
+            text = f"<secret{thread}>" * chance.choice([1, 3, 10, 40])
+            await graph.execute(add(text), thread=str(thread))
+    for thread in chance.sample(range(100), 80):
+        async with SQLite(path) as db:
+            await db.checkpointer.delete_thread(str(thread))
+        assert f"<secret{thread}>".encode() not in path.read_bytes()
