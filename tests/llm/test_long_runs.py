@@ -7,8 +7,10 @@ from random import Random
 import httpx
 import pytest
 
+from loom.agent import AgentState, ask, build_agent
 from loom.memory import Conversation, Memory
 from loom.message import System, ToolResult, ToolSpec, User, trim_messages
+from loom.tool import tool
 from tests.llm import rules
 from tests.llm.mocks import CLIENTS, Server
 
@@ -111,14 +113,20 @@ async def test_every_compacted_window_is_accepted(api, thinking, anyio_backend):
 
 
 @pytest.mark.parametrize(("api", "thinking"), [*((a, "low") for a in CLIENTS), ("anthropic", 1024)])
-async def test_a_window_that_ends_in_a_ledger_is_accepted(api, thinking, anyio_backend):
+@pytest.mark.parametrize("scope", ["compact", "ledger", "full"])
+async def test_every_context_scope_is_accepted(api, thinking, scope, anyio_backend):
+    @tool(read_only=True)
+    async def lookup(n: int) -> str:
+        """Finds a record."""
+        return f"record {n} " * 60
+
     fake, _, model = connect_fake(api, thinking=thinking)
-    exchange = []
-    for turn in range(20):
-        ledger = User(f"{turn} calls so far", note="ledger")
-        reply = await model.invoke([System("Be brief."), User("Question"), *exchange, ledger])
-        exchange = [reply, *answers(reply, turn)]
-    assert fake.rejections == []
+    memory = Memory(budget=100_000 if scope == "full" else 3000)
+    agent = build_agent(model, tools=[lookup], memory=memory, context_scope=scope)
+    state = AgentState()
+    for n in range(15):
+        state = (await agent.execute(ask(f"Question {n}").apply(state))).state
+    assert fake.turn > 20 and fake.rejections == []
 
 
 async def test_providers_can_take_turns(anyio_backend):
