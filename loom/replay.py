@@ -23,7 +23,7 @@ from loom.message import (
 )
 from loom.message.clip import full_text
 from loom.message.counting import DEFAULT_COUNTER
-from loom.message.history import instructions_end, is_request, units_newest_first
+from loom.message.history import exchange_start, instructions_end, is_request, units_newest_first
 
 _WORD = re.compile(r"\w[\w./@-]{2,198}\w")
 _MARK_OF_AN_IDENTIFIER = re.compile(r"[\d_/@]")
@@ -42,6 +42,9 @@ class Prices:
 
     cached: float = 0.1
     new: float = 1.25
+
+    def bill(self, tokens: int, cached: int) -> float:
+        return cached * self.cached + (tokens - cached) * self.new
 
 
 @frozen
@@ -128,7 +131,8 @@ async def replay(
     windows = _windows(policy, Memory(budget, token_counter=token_counter), tools, schemas)
     requests: list[Request] = []
     known: set[str] = set()
-    previous: Sequence[Message] | None = None
+    previous: Sequence[Message] = ()
+    tokens, valid = 0, True
     task: Message | None = None
     done = 0
     for index, message in enumerate(messages):
@@ -147,16 +151,22 @@ async def replay(
                 Request(index, 0, 0.0, len(needed), len(needed), False, False, True, None)
             )
             continue
-        tokens = schemas + count_tokens(window, token_counter)
-        cached = 0 if previous is None else schemas + _shared(previous, window, token_counter)
+        prefix = shared_prefix(previous, window)
+        # Only what is new is counted and checked, so a long replay takes linear time.
+        grew = bool(previous) and prefix is previous
+        cached = tokens if grew else schemas + count_tokens(prefix, token_counter)
+        tokens = cached + count_tokens(window[len(prefix) :], token_counter)
+        checked = exchange_start(prefix, len(prefix) - 1) if grew and valid else 0
+        valid = _is_valid(window[checked:])
+        shows_task = task is None or any(shown is task for shown in reversed(window))
         requests.append(
             Request(
                 index=index,
                 tokens=tokens,
-                billed=cached * prices.cached + (tokens - cached) * prices.new,
+                billed=prices.bill(tokens, cached if previous else 0),
                 needed=len(needed),
-                missing=len(_not_shown(needed, window)),
-                invalid=not _is_valid(window, task),
+                missing=0 if policy is Policy.EVERYTHING else len(_not_shown(needed, window)),
+                invalid=not (valid and shows_task),
                 over_budget=tokens > budget,
                 refused=False,
                 digest=digest,
@@ -178,9 +188,10 @@ def _windows(policy: Policy, memory: Memory, tools: Tools, schemas: int) -> _Win
             return _newest(
                 conversation.messages, memory.budget - schemas, memory.token_counter
             ), None
-        conversation = await memory.fit(conversation, tools=tools)
         if policy is Policy.LEDGER_LAST:
-            return ledger_last(memory, conversation), None
+            conversation, window = await ledger_last(memory, conversation, tools=tools)
+            return window, None
+        conversation = await memory.fit(conversation, tools=tools)
         layout = conversation.view.layout
         return conversation.window, None if layout is before.view.layout else layout.shown
 
@@ -208,10 +219,12 @@ def _strings(value: Json) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _shared(previous: Sequence[Message], window: Sequence[Message], counter: TokenCounter) -> int:
+def shared_prefix(previous: Sequence[Message], window: Sequence[Message]) -> Sequence[Message]:
+    """The messages that open both requests, which a prompt cache would serve."""
+    if window[: len(previous)] == previous:
+        return previous
     pairs = enumerate(zip(previous, window, strict=False))
-    end = next((i for i, (a, b) in pairs if a is not b and a != b), min(len(previous), len(window)))
-    return count_tokens(window[:end], counter)
+    return window[: next((i for i, (a, b) in pairs if a is not b and a != b), len(previous))]
 
 
 def _not_shown(needed: set[str], window: Sequence[Message]) -> set[str]:
@@ -223,9 +236,9 @@ def _not_shown(needed: set[str], window: Sequence[Message]) -> set[str]:
     return needed
 
 
-def _is_valid(window: Sequence[Message], task: Message | None) -> bool:
+def _is_valid(window: Sequence[Message]) -> bool:
     try:
         validate(window)
     except InvalidHistoryError:
         return False
-    return task is None or any(message is task for message in reversed(window))
+    return True

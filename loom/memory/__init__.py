@@ -2,9 +2,10 @@
 
 from loom.memory.conversation import Conversation
 from loom.memory.errors import ConversationFormatError, SummaryError
-from loom.memory.ledger import Ledger, LedgerEntry, Tools, reference
+from loom.memory.ledger import Ledger, LedgerEntry, Tools
 from loom.memory.ledger_last import ledger_last
 from loom.memory.memory import Memory
+from loom.memory.paging import RECALL_DESCRIPTION, recall_page
 from loom.memory.summarizer import Summarizer, SummarizerConfig
 from loom.memory.summary import Summary
 from loom.memory.triggers import (
@@ -22,6 +23,7 @@ from loom.memory.view import View
 from loom.message import BudgetError
 
 __all__ = [
+    "RECALL_DESCRIPTION",
     "BudgetError",
     "Conversation",
     "ConversationFormatError",
@@ -41,7 +43,7 @@ __all__ = [
     "keep_message_count",
     "keep_token_count",
     "ledger_last",
-    "reference",
+    "recall_page",
     "trigger_summary_on_fraction",
     "trigger_summary_on_message_count",
     "trigger_summary_on_token_count",

@@ -21,6 +21,7 @@ from loom.message.history import is_empty, is_request, mend, unit_end
 TAIL_SHARE = 0.08
 _DIGEST_SHARE = 0.25
 _SUMMARY_SHARE = 0.3
+_MOST_DIGEST_SHARE = 0.6
 _CLIPPED_SHARE = 0.33
 _LEAST_DIGEST_SHARE = 0.125  # a large new result is clipped rather than squeeze the digest below it
 _USEFUL_DIGEST = 1100  # tokens; in a small window the digest may take up to half to reach this
@@ -129,12 +130,13 @@ class Compaction:
             return self.cost(digest.render())
 
         room, free = self.room, self.free()
-        share = int(scale * max(room * _DIGEST_SHARE, min(_USEFUL_DIGEST, room / 2)))
-        share = max(share, min(2 * self.cost("…"), room))
-        if summary:
-            extra = min(estimate_tokens(summary.render()), int(room * _SUMMARY_SHARE))
-            share = max(share, min(share + extra, int(room * 0.6)))
-        shrinker = self.shrinker(self.leaving(), summary, share)
+        shrinker = self.shrinker(self.leaving(), summary, int(room * _MOST_DIGEST_SHARE))
+        share = max(room * _DIGEST_SHARE, _USEFUL_DIGEST)
+        # Short values are what a ledger is for, so they may widen it.
+        share = scale * min(max(share, share / 3 + shrinker.values_cost), room / 2)
+        if kept := shrinker.digest.summary:
+            share = min(share + estimate_tokens(kept.render()), room * _MOST_DIGEST_SHARE)
+        share = max(int(share), min(2 * self.cost("…"), room))
         shown = digest = shrinker.shrink(share, cost)
         # A large new result squeezes what is shown, but not what later digests start from.
         if cost(shown) > free:

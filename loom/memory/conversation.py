@@ -1,7 +1,6 @@
 """A conversation: the full log, and the window on it."""
 
 import json
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 
@@ -12,12 +11,12 @@ from loom.codec import Log
 from loom.errors import ConfigError
 from loom.memory.errors import ConversationFormatError
 from loom.memory.frame import Frame
-from loom.memory.recall import search
-from loom.memory.view import Layout, View, Window
-from loom.message import Message, ToolResult
+from loom.memory.recall import REFERENCE, search
+from loom.memory.view import SUPERSEDED, Layout, View, Window
+from loom.message import Message
+from loom.message.history import exchange_start
 
 _FORMAT, _VERSION = "loom.conversation", 1
-_REFERENCE = re.compile(r"\W*m(\d{1,12})\W*")
 
 
 def _checked(messages: Iterable[Message]) -> tuple[Message, ...]:
@@ -65,9 +64,7 @@ class Conversation:
         if kept == self.view.layout.facts:
             return self
         layout = evolve(self.view.layout, facts=kept, changed=len(self.messages))
-        # No frame has this fingerprint, so a reply still on its way counts as outdated too.
-        last_fit = self.view.last_fit and evolve(self.view.last_fit, frame=-1)
-        return self._derive(self.messages, View(layout, last_fit), self._frame)
+        return self._derive(self.messages, View(layout, SUPERSEDED), self._frame)
 
     def unpin(self, *messages: Message) -> "Conversation":
         """Let these pinned messages, or all if none is given, leave at the next compaction."""
@@ -83,13 +80,10 @@ class Conversation:
     def find(self, query: str, *, limit: int = 10) -> list[tuple[int, Message]]:
         """As `recall`, with each message's number."""
         layout, log = self.view.layout, self.messages
-        named = _REFERENCE.fullmatch(query)
+        named = REFERENCE.fullmatch(query)
         place = layout.place(int(named[1])) if named else None
         if place is not None and place < len(log):
-            caller = place
-            while caller and type(log[caller]) is ToolResult:
-                caller -= 1
-            places = list(dict.fromkeys((place, caller)))[:limit]
+            places = list(dict.fromkeys((place, exchange_start(log, place))))[:limit]
         else:
             places = search(log, query, limit)
         return [(layout.number(place), log[place]) for place in places]

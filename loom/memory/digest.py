@@ -48,8 +48,9 @@ class Digest:
             Remark(number, "user" if is_request(message) else _speaker(message), text)
             for number, message in leaving
             if type(message) is not ToolResult
-            and not (type(message) is Assistant and message.tool_calls)
-            and (text := full_text(message).strip())
+            and (
+                text := (message.text if type(message) is Assistant else full_text(message)).strip()
+            )
         ]
         lines = sorted([*self.lines, *ledger.lines(brief=True)], key=lambda line: line.number)
         return evolve(

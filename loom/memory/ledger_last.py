@@ -2,8 +2,9 @@
 
 from loom.memory.conversation import Conversation
 from loom.memory.digest import Digest
+from loom.memory.ledger import Tools
 from loom.memory.memory import Memory
-from loom.memory.view import Window
+from loom.memory.view import SUPERSEDED, View, Window
 from loom.message import Message, User, count_tokens, repair
 
 _HEADING = (
@@ -12,16 +13,22 @@ _HEADING = (
 )
 
 
-def ledger_last(memory: Memory, fitted: Conversation) -> tuple[Message, ...]:
-    """Instructions, a note of earlier turns, the request, the latest exchange, then the ledger.
+async def ledger_last(
+    memory: Memory,
+    conversation: Conversation,
+    *,
+    tools: Tools = (),
+    instructions: str | None = None,
+) -> tuple[Conversation, tuple[Message, ...]]:
+    """The conversation to go on with, and the window to send.
 
-    `fitted` comes from `memory.fit`, which bounds the work here by the budget.
+    That is the instructions, a note of earlier turns, the request, the latest exchange, then the
+    ledger. Fitting the conversation first bounds the work by the budget.
     """
+    fitted = await memory.fit(conversation, tools=tools, instructions=instructions)
     log, layout = fitted.messages, fitted.view.layout
     compaction = memory._begin(fitted)
-    fit = fitted.view.last_fit
-    assert fit
-    compaction.choose(limit=memory.budget - max(fit.correction, 0), tail=0)
+    compaction.choose(limit=memory.budget, tail=0)
     latest = [
         s for s in compaction.staying() if s >= compaction.cut and len(compaction.units[s]) > 1
     ]
@@ -40,4 +47,5 @@ def ledger_last(memory: Memory, fitted: Conversation) -> tuple[Message, ...]:
     if cost(digest) > free:
         digest = Digest()
     shown = compaction.showing("\n".join(digest.render_history()))
-    return repair([*Window(log, shown, compaction.frame.instructions).messages, *ledger(digest)])
+    window = repair([*Window(log, shown, compaction.frame.instructions).messages, *ledger(digest)])
+    return Conversation(log, view=View(layout, SUPERSEDED)), window

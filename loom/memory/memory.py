@@ -54,13 +54,6 @@ class Memory:
             return await self._compact(conversation, self.budget, triggered=True)
         return conversation
 
-    async def compact(
-        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
-    ) -> Conversation:
-        """Compact now, as if the budget were two thirds of the window's present size."""
-        conversation, fit = self._measured(conversation, tools, instructions)
-        return await self._compact(conversation, min(self.budget, fit.tokens * 2 // 3))
-
     def measure(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
     ) -> int:
@@ -68,13 +61,11 @@ class Memory:
         fit = self._measured(conversation, tools, instructions)[1]
         return fit.tokens + fit.correction
 
-    def check(
+    def least(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
-    ) -> None:
-        """Raise the BudgetError that `fit` would, without compacting."""
-        conversation, fit = self._measured(conversation, tools, instructions)
-        if fit.tokens > self.budget:
-            self._begin(conversation)
+    ) -> int:
+        """The tokens that no compaction can free. It raises the BudgetError that `fit` would."""
+        return self._begin(self._measured(conversation, tools, instructions)[0]).fixed
 
     def _measured(
         self, conversation: Conversation, tools: Tools, instructions: str | None

@@ -9,11 +9,28 @@ from math import log
 from loom.message import Message
 from loom.message.clip import full_text
 
+REFERENCE = re.compile(r"\W*m(\d{1,12})\W*")
 _WORD = re.compile(r"\w+(?:[./@:+-]\w+)*")
 _MOST_TERMS = 32
 _FULL_SCANS = 3  # only the rarest terms are looked for in every message
 _SHORTLIST = 300
 _PART_OF_A_WORD = 0.3
+
+
+def _terms(query: str) -> list[str]:
+    return list(dict.fromkeys(_WORD.findall(query) or query.split()))[:_MOST_TERMS]
+
+
+def snippets(text: str, query: str, reach: int = 150) -> str:
+    """The stretches of `text` around the phrase and its first terms, on one line."""
+    starts: list[int] = []
+    for term in [query.strip(), *sorted(_terms(query), key=len, reverse=True)[:3]]:
+        hit = re.search(re.escape(term), text, re.IGNORECASE)
+        if hit and all(abs(hit.start() - start) > reach for start in starts):
+            starts.append(hit.start())
+    spans = [(max(start - reach, 0), start + 2 * reach) for start in sorted(starts or [0])]
+    parts = [" ".join(text[start:end].split()) for start, end in spans]
+    return "… " * (spans[0][0] > 0) + " … ".join(parts) + " …" * (spans[-1][1] < len(text))
 
 
 def _folded(message: Message) -> str:
@@ -28,7 +45,7 @@ def _folded(message: Message) -> str:
 def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
     """The places of the best matches. Rare terms count most, then the phrase, then recency."""
     phrase = query.strip().casefold()
-    terms = list(dict.fromkeys(_WORD.findall(phrase) or phrase.split()))[:_MOST_TERMS]
+    terms = _terms(phrase)
     if not terms:
         return []
     texts = list(map(_folded, messages))

@@ -2,7 +2,7 @@
 
 Each piece that could be shown (a call, a whole result, one term of it, an identifier on its own)
 has a worth, which falls with age, and a cost. Pieces are taken in order of worth per token. What
-the user said, and the calls that changed things, are served first.
+the user said, the calls that changed things, and short values are served first.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Set
@@ -24,6 +24,7 @@ _AGE_SCALE = 20  # messages
 _SHORT_RESULT = 40  # characters; a result this short stays as long as its call
 _OPENING = 100
 _SHORT_REMARK = 240
+_SERVED_FIRST = 800  # tokens that each favoured kind may take even of a small digest
 _LINE_TOKENS = 5  # the reference, the speaker or the marks, and the line break
 
 
@@ -55,6 +56,11 @@ class _Entry:
         if isinstance(self.source, Remark):
             return self.head == self.text
         return len(self._text) <= _SHORT_RESULT
+
+    @property
+    def is_value(self) -> bool:
+        """Whether this is a short call with a short result: a whole fact in a few tokens."""
+        return self.is_short and bool(self._text) and len(self.head) <= _OPENING
 
     @cached_property
     def cost(self) -> int:
@@ -157,11 +163,17 @@ class Shrinker:
         self.said = [*said[:1], *later][:most]
         # Unless some tool is known to be read-only, the changes cannot be told from the rest.
         self.changes = changes[::-1] if reads else []
+        lines = sorted([*reads, *changes], key=lambda entry: -entry.source.number)
+        self.values = [entry for entry in lines if entry.is_value]
         pieces = [*self._identifiers()]
         for entries, worth in ((self.said, _USER), (changes, 1), (reads, 1), (asides, _ASIDE)):
             for entry in entries:
                 pieces += self._pieces(entry, worth, tokens)
         self.pieces = sorted(pieces, key=lambda piece: -piece[0])
+
+    @property
+    def values_cost(self) -> int:
+        return sum(entry.cost for entry in self.values)
 
     def shrink(self, tokens: int, cost: Callable[[Digest], int]) -> Digest:
         """The fullest digest found whose `cost` is at most `tokens`, or else an empty one."""
@@ -185,8 +197,8 @@ class Shrinker:
         choice = _Choice(
             tokens - estimate_tokens(summary.render() if summary else ""), self.visible
         )
-        for entries in (self.said, self.changes):
-            floor = choice.room - max(choice.room * 0.3, min(choice.room * 0.7, 800))
+        for entries, share in ((self.said, 0.3), (self.changes, 0.3), (self.values, 0.85)):
+            floor = choice.room - max(choice.room * share, min(choice.room * 0.7, _SERVED_FIRST))
             for entry in entries:
                 if choice.room - entry.cost >= floor:
                     choice.take(entry.cost, entry, "head")

@@ -76,6 +76,14 @@ def unit_end(history: Sequence[Message], start: int) -> int:
     return end
 
 
+def exchange_start(history: Sequence[Message], index: int) -> int:
+    """Where the reply stands that the result at `index` follows. For other messages, `index`."""
+    start = index
+    while start > 0 and type(history[start]) is ToolResult:
+        start -= 1
+    return start if type(history[start]) is Assistant else index
+
+
 def mend(
     group: Sequence[Message], *, live: bool
 ) -> tuple[tuple[Message, ...], list[ToolResult], list[ToolCall]]:

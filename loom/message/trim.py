@@ -12,6 +12,7 @@ from loom.message.counting import DEFAULT_COUNTER, TokenCounter, count_tokens
 from loom.message.errors import BudgetError
 from loom.message.history import (
     Unit,
+    exchange_start,
     find_held,
     find_request,
     instructions_end,
@@ -19,7 +20,7 @@ from loom.message.history import (
     unit_end,
     units_newest_first,
 )
-from loom.message.messages import Assistant, Message, Role, ToolResult
+from loom.message.messages import Assistant, Message, Role
 from loom.message.thinking import after_changed_prefix
 
 
@@ -152,9 +153,8 @@ def _keep_last(history: Sequence[Message], budget: int, config: TrimConfig) -> t
 def held_units(history: Sequence[Message], first: int) -> dict[int, tuple[Message, ...]]:
     """The units from `first` on that hold a pin or a summary, by where they start."""
     units = {}
-    for start in find_held(history):
-        while start > first and type(history[start]) is ToolResult:
-            start -= 1
+    for index in find_held(history):
+        start = exchange_start(history, index)
         if start >= first and start not in units:
             end = unit_end(history, start)
             units[start] = mend(history[start:end], live=end == len(history))[0]

@@ -1,0 +1,94 @@
+"""What a node's model sees of the conversation."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from attrs import evolve, frozen
+
+from loom.memory import Conversation, Memory, ledger_last
+from loom.message import BudgetError, Message, User, count_tokens
+from loom.message.clip import clip
+from loom.message.history import find_request, instructions_end
+from loom.message.thinking import after_changed_prefix
+from loom.message.trim import held_units
+from loom.tool import Tool
+
+ContextScope: TypeAlias = Literal["compact", "ledger", "scoped", "full"]
+
+
+@frozen
+class Scope:
+    name: ContextScope
+    memory: Memory
+    tools: tuple[Tool, ...]
+    instructions: str | None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the model sees a conversation of the node's own rather than the thread's."""
+        return self.name in ("scoped", "full")
+
+    def open(self, shared: Conversation, start: int, inherited: str | None) -> Conversation:
+        """The conversation that the model sees, for a node whose messages begin at `start`."""
+        if not self.is_private:
+            return shared
+        log = shared.messages
+        if self.name == "full":
+            moved = shared.view.layout.cut > 0
+            whole = Conversation(map(after_changed_prefix, log) if moved else log)
+            return whole.remember(**shared.facts)
+        own = Conversation(_fixed_part(shared)).remember(**shared.facts)
+        if inherited is not None:
+            # It is the node's task, so it is pinned. If it must be clipped, the whole of it goes
+            # first, unpinned, to leave the window and stay within reach of recall.
+            note, memory = User(inherited, note="context", pinned=True), self.memory
+            room = (memory.budget - self.least(own)) * 2 // 3
+            hint = f"; recall m{len(own.messages)}"
+            shown = clip(note, room, memory.token_counter, hint=hint)
+            whole_note = () if shown is note else (evolve(note, pinned=False),)
+            own = own.append(*whole_note, *filter(None, [shown]))
+        return own.append(*log[start:])
+
+    async def window(self, seen: Conversation) -> tuple[Conversation, Sequence[Message]]:
+        """The conversation to go on with, and the messages to send."""
+        memory, tools, instructions = self.memory, self.tools, self.instructions
+        if self.name == "ledger":
+            return await ledger_last(memory, seen, tools=tools, instructions=instructions)
+        if self.name == "full":
+            self.least(seen)
+            memory = Memory(memory.budget, token_counter=memory.token_counter)
+        seen = await memory.fit(seen, tools=tools, instructions=instructions)
+        return seen, seen.window
+
+    def least(self, seen: Conversation) -> int:
+        """The tokens that every window holds. Raises BudgetError if they do not fit."""
+        memory, tools, instructions = self.memory, self.tools, self.instructions
+        if self.name != "full":
+            return memory.least(seen, tools=tools, instructions=instructions)
+        tokens = memory.measure(seen, tools=tools, instructions=instructions)
+        if tokens > memory.budget:
+            advice = 'Raise the budget, or use context_scope="compact".'
+            raise BudgetError(memory.budget, {"the whole log": tokens}, advice)
+        return tokens
+
+    def tighter(self, seen: Conversation, refused: Sequence[Message]) -> "Scope | None":
+        """This scope with half the room that a refused window took, or None if it took none."""
+        if self.name == "full":
+            return None
+        counter, least = self.memory.token_counter, self.least(seen)
+        schemas = self.memory.measure(Conversation(), tools=self.tools)
+        spare = min(count_tokens(refused, counter) + schemas, self.memory.budget) - least
+        budget = least + spare // 2
+        return evolve(self, memory=evolve(self.memory, budget=budget)) if spare > 0 else None
+
+
+def _fixed_part(shared: Conversation) -> list[Message]:
+    """The stored instructions, the pins and the request."""
+    window = Conversation(shared.messages, view=shared.view).window
+    first = instructions_end(window)
+    units = held_units(window, first)
+    if (request := find_request(window)) is not None:
+        units[request] = (window[request],)
+    held = [m for start in sorted(units) for m in units[start]]
+    kept = [m for m in held if getattr(m, "note", None) not in ("digest", "summary")]
+    return [*window[:first], *map(after_changed_prefix, kept)]
