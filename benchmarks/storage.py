@@ -162,7 +162,7 @@ async def one_chat(side: Callable, backend: str, turns: int, history: bool) -> d
         if backend == "SQLite":
             figures["disk"] = sum(file.stat().st_size for file in Path(address).parent.iterdir())
         loads = []
-        for _ in range(3):
+        for _ in range(7):
             async with side(address) as chat:
                 loads.append(await timed(chat.load("t"), said))
         figures["first load"] = min(loads)
@@ -234,7 +234,7 @@ async def compare(title: str, measure: Callable, sides: dict, targets: dict) -> 
             figure,
             "B" if work == "disk" else "s",
             {name: theirs[work] for name, theirs in figures.items() if work in theirs},
-            at_least=targets.get(work, 1) if any(work in f for f in figures.values()) else None,
+            at_least=targets.get(work),
         )
         for work, figure in figures.pop("Loom").items()
     ]

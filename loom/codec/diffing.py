@@ -135,6 +135,13 @@ def _diff_record(old: Any, new: Any, shape: Record, gaps: Gaps, depth: int) -> P
 
 
 def _diff_table(old: Any, new: Any, shape: Table, gaps: Gaps, depth: int) -> Patch | None:
+    if (
+        not gaps
+        and len(old) == len(new)
+        and all(map(is_, old.values(), new.values()))
+        and all(map(is_, old, new))
+    ):
+        return None
     kept = [key for key in old if key in new]
     # Keys are equal but not the same in {1: ...} and {1.0: ...}, and their order counts.
     if not all(a is b or repr(a) == repr(b) for a, b in zip(kept, new, strict=False)):

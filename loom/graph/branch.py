@@ -130,7 +130,7 @@ def _discarded(base: Any, first: Any, second: Any, both: Any) -> Iterator[tuple[
     parts = [members(value) for value in (base, first, second, both)]
     if all(part is not None for part in parts) and type(first) is type(second) is type(both):
         old, a, b, ab = (part or {} for part in parts)
-        for key in {**old, **a, **b}:
+        for key in dict.fromkeys([*_differing(old, b), *_differing(a, ab)]):
             values = (part.get(key, _ABSENT) for part in (old, a, b, ab))
             yield from ((key, *path) for path in _discarded(*values))
     elif not equal(first, second) and (
@@ -138,6 +138,11 @@ def _discarded(base: Any, first: Any, second: Any, both: Any) -> Iterator[tuple[
         or (equal(both, first) and not equal(second, base))
     ):
         yield ()
+
+
+def _differing(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> list[Any]:
+    changed = [key for key, value in b.items() if a.get(key, _ABSENT) is not value]
+    return changed + [key for key in a if key not in b]
 
 
 def _check_other_order(

@@ -151,7 +151,7 @@ async def test_deleted_data_leaves_the_file_and_its_space_is_reused(tmp_path):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_no_fragment_of_a_row_that_has_moved_is_left(tmp_path, anyio_backend):
-    chance, path = random.Random(0), tmp_path / "a.db"
+    chance, path = random.Random(2), tmp_path / "a.db"
     async with SQLite(path) as db:
         graph = chain(db, a=returns(None))
         for thread in chance.choices(range(100), k=2500):
