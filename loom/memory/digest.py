@@ -10,7 +10,6 @@ from loom.memory.ledger import Ledger, Line, Tools, collapse, reference, render_
 from loom.memory.summary import Summary
 from loom.message import Assistant, Message, ToolResult
 from loom.message.clip import full_text
-from loom.message.history import is_request
 
 Mention: TypeAlias = tuple[str, int, float]
 """An identifier, the number of the newest message that held it, and the weight of all that did."""
@@ -45,7 +44,7 @@ class Digest:
         """This digest with the numbered messages added whole. `shrink` bounds it again."""
         ledger = Ledger(tools).add_numbered(leaving)
         remarks = [
-            Remark(number, "user" if is_request(message) else _speaker(message), text)
+            Remark(number, _speaker(message), text)
             for number, message in leaving
             if type(message) is not ToolResult
             and (
@@ -102,6 +101,8 @@ class Digest:
 
 
 def _speaker(message: Message) -> str:
+    if type(message) is Assistant and message.tool_calls:
+        return "assistant, at work"
     return getattr(message, "note", None) or message.role.value
 
 

@@ -2,7 +2,7 @@
 
 Each piece that could be shown (a call, a whole result, one term of it, an identifier on its own)
 has a worth, which falls with age, and a cost. Pieces are taken in order of worth per token. What
-the user said, the calls that changed things, and short values are served first.
+the user said, the calls that changed things, short values and the latest answers go first.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Set
@@ -163,6 +163,7 @@ class Shrinker:
         self.said = [*said[:1], *later][:most]
         # Unless some tool is known to be read-only, the changes cannot be told from the rest.
         self.changes = changes[::-1] if reads else []
+        self.answers = [e for e in asides[::-1] if getattr(e.source, "speaker", "") == "assistant"]
         lines = sorted([*reads, *changes], key=lambda entry: -entry.source.number)
         self.values = [entry for entry in lines if entry.is_value]
         pieces = [*self._identifiers()]
@@ -197,8 +198,13 @@ class Shrinker:
         choice = _Choice(
             tokens - estimate_tokens(summary.render() if summary else ""), self.visible
         )
-        for entries, share in ((self.said, 0.3), (self.changes, 0.3), (self.values, 0.85)):
-            floor = choice.room - max(choice.room * share, min(choice.room * 0.7, _SERVED_FIRST))
+        for entries, share, least in (
+            (self.said, 0.3, _SERVED_FIRST),
+            (self.changes, 0.3, _SERVED_FIRST),
+            (self.values, 0.85, 0),
+            (self.answers, 0.08, 0),
+        ):
+            floor = choice.room - max(choice.room * share, min(choice.room * 0.7, least))
             for entry in entries:
                 if choice.room - entry.cost >= floor:
                     choice.take(entry.cost, entry, "head")

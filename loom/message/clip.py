@@ -118,10 +118,8 @@ class _Shortener:
         for block in self.message.content:
             if type(block) is ToolCall:
                 blocks.append(self.call(block, size))
-            elif type(block) is Thinking:
-                # Signed thinking cannot be edited, so it stays whole or goes.
-                if len(block.text) + len(block.signature or "") <= size:
-                    blocks.append(block)
+            elif isinstance(block, Thinking | Opaque):
+                continue  # A provider checks these, so they cannot be cut, and some come in pairs.
             elif (text := block_text(block)).strip():
                 blocks.append(Text(self.text(text, size)))
         return evolve(self.message, content=blocks)

@@ -162,10 +162,8 @@ def held_units(history: Sequence[Message], first: int) -> dict[int, tuple[Messag
 
 
 def _fit_newest(unit: tuple[Message, ...], room: int, config: TrimConfig) -> tuple[Message, ...]:
-    counter, head = config.token_counter, unit[0]
-    # Live calls may yet be run from the window, so their arguments must stay as written.
-    live = type(head) is Assistant and len(head.tool_calls) >= len(unit)
-    if not config.allow_partial or live or count_tokens(unit, counter) <= room:
+    counter = config.token_counter
+    if not config.allow_partial or count_tokens(unit, counter) <= room:
         return unit
     return clip_together(unit, room, counter, splitter=config.text_splitter) or unit
 

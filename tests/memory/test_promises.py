@@ -1,0 +1,109 @@
+"""The five promises, over arbitrary histories and budgets, and over the recorded runs."""
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loom.memory import BudgetError, Conversation, Memory, ledger_last
+from loom.message import System, TiktokenCounter, ToolSpec, User, count_tokens, from_openai
+from loom.message.clip import full_text
+from loom.replay import Policy, replay
+from loom.stream import writing_to
+from tests.histories import COUNTER, assert_paired, chat, histories, rounds, size
+
+TOOLS = [ToolSpec("read", read_only=True), ToolSpec("write")]
+
+
+def assert_valid_and_fitting(window, log, budget):
+    assert_paired(window)
+    assert size(window) <= budget
+    said = [message for message in log if isinstance(message, User)]
+    assert all(m in window for m in [*said[-1:], *(m for m in said if m.pinned)])
+    assert not isinstance(log[0], System) or window[0] == log[0]
+
+
+async def check_promises(history, budget, forgets):
+    memory, conversation, previous, events = Memory(budget), Conversation(), (), []
+
+    async def listen(event):
+        events.append(event)
+
+    for number, message in enumerate(history):
+        conversation, log = conversation.append(message), history[: number + 1]
+        events.clear()
+        try:
+            with writing_to(listen):
+                conversation = await memory.fit(conversation, tools=TOOLS)
+        except BudgetError as error:
+            assert error.needed > budget
+            assert error.sizes.keys() <= {"instructions", "tools", "pins", "request"}
+            previous = ()
+            continue
+        window = conversation.window
+        assert_valid_and_fitting(window, log, budget)
+        assert memory.measure(conversation, tools=TOOLS) <= budget
+        if not events and not any("Outcome unknown" in m.text for m in previous[-5:]):
+            assert window[: len(previous)] == previous
+        previous = window
+        if forgets:
+            conversation = conversation.forget()
+        else:
+            assert conversation.messages == log
+            for left in (n for event in events for n in (*event.left, *event.clipped)):
+                assert conversation.recall(f"m{left}")[0] is history[left]
+        assert Conversation(conversation.messages, view=conversation.view).window == window
+    assert Conversation.from_json(conversation.to_json()) == conversation
+    if previous:
+        _, window = await ledger_last(memory, conversation, tools=TOOLS)
+        assert_valid_and_fitting(window, history, budget)
+
+
+@settings(max_examples=150)
+@given(histories, st.integers(150, 2500), st.booleans())
+def test_windows_are_valid_fit_lose_nothing_and_grow_at_their_end(history, budget, forgets):
+    anyio.run(check_promises, history, budget, forgets)
+
+
+@pytest.mark.parametrize("turn", [chat, rounds])
+async def test_a_turn_costs_the_same_however_long_the_history(turn):
+    async def counted_over_200_turns(past):
+        counted = []
+
+        def counter(message):
+            counted.append(len(full_text(message)))
+            return COUNTER(message)
+
+        memory = Memory(2000, token_counter=counter)
+        conversation = await memory.fit(Conversation([User("Go."), *turn(past)]))
+        counted.clear()
+        for n in range(200):
+            conversation = await memory.fit(conversation.append(*turn(1, start=n)))
+        return sum(counted), len(conversation.forget().to_json())
+
+    short, long = await counted_over_200_turns(100), await counted_over_200_turns(3000)
+    assert long[0] < 1.5 * short[0] and long[1] < 1.5 * short[1]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("support", "budget", "most"), [(True, 4000, 0.65), (False, 16_000, 0.33)])
+async def test_recorded_runs_cost_less_and_miss_less_than_a_sliding_trim(
+    corpus, vocabulary, support, budget, most, anyio_backend
+):
+    counter = TiktokenCounter()
+    runs = [run for run in corpus if run["id"].startswith("tau") == support]
+    results = {Policy.SLIDING: [], Policy.MEMORY: []}
+    for run in runs:
+        messages = from_openai(run["messages"])
+        if count_tokens(messages, counter) > 1.25 * budget:
+            for policy, replays in results.items():
+                options = {
+                    "budget": budget,
+                    "token_counter": counter,
+                    "tools": run.get("tools", ()),
+                }
+                replays.append(await replay(messages, policy, **options))
+    sliding, memory = results.values()
+    assert sum(r.billed for r in memory) <= most * sum(r.billed for r in sliding)
+    assert sum(r.missing for r in memory) <= sum(r.missing for r in sliding) / 4
+    assert not any(r.invalid or r.over_budget or r.refused for r in memory)
