@@ -7,10 +7,11 @@ from itertools import islice
 
 from loom.message import Assistant, Message, System, ToolCall, ToolResult, User
 
-WORDS = (
+TEXT = (
     "the line drops again after I restart my router and the lights stay orange for several minutes "
     "please check whether your engineer can visit before Friday because we work from home"
-).split()
+)
+WORDS = TEXT.split()
 
 
 def sentence(rng: random.Random, words: int) -> str:

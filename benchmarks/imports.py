@@ -19,4 +19,6 @@ def rows() -> Iterator[Row]:
     peers = {"pydantic-graph": process("pydantic_graph")}
     ours = process("loom.graph, loom.memory, loom.message")
     yield Row("Import loom.graph, loom.memory and loom.message", ours, peers=peers, at_least=1.5)
+    used = process("loom.graph; from loom.memory import Memory, Summarizer")
+    yield Row("The same, with Memory and the Summarizer loaded", used, peers=peers)
     yield Row("Import loom.agent", process("loom.agent"))

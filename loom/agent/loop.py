@@ -173,6 +173,9 @@ class Loop:
             await announce_end(calls, results, reused)
 
     def _append(self, *messages: Message) -> None:
+        if self.scope.name == "ledger":
+            # The ledger that these were written after is in no later window.
+            messages = tuple(map(after_changed_prefix, messages))
         self.seen = self.seen.append(*messages)
         if self.ledger is not None:
             self.ledger = self.ledger.add(*messages)

@@ -23,8 +23,9 @@ def detached(value: Any, shape: Shape) -> Any:
     if shape is JSON:
         if type(value) is tuple:
             return tuple(detached(list(value), JSON_ARRAY))
-        container = {dict: JSON_OBJECT, list: JSON_ARRAY}.get(type(value))
-        return detached(value, container) if container else value
+        if type(value) in (dict, list):
+            return detached(value, JSON_OBJECT if type(value) is dict else JSON_ARRAY)
+        return value
     if isinstance(shape, Union):
         return detached(value, shape.member(value))
     if isinstance(shape, Record):

@@ -1,8 +1,8 @@
 """Model clients. Each is loaded on first use."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from loom.lazy import lazy_exports
 from loom.llm.errors import (
     AuthenticationError,
     BrokenReplyError,
@@ -26,21 +26,16 @@ if TYPE_CHECKING:
     from loom.llm.openai_chat import OpenAIChat
     from loom.llm.registry import connect
 else:
-    _MODULES = {
-        "Anthropic": "anthropic",
-        "Client": "client",
-        "Gemini": "gemini",
-        "Ollama": "ollama",
-        "OpenAI": "openai",
-        "OpenAIChat": "openai_chat",
-        "connect": "registry",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-
+    __getattr__ = lazy_exports(
+        __name__,
+        anthropic="Anthropic",
+        client="Client",
+        gemini="Gemini",
+        ollama="Ollama",
+        openai="OpenAI",
+        openai_chat="OpenAIChat",
+        registry="connect",
+    )
 
 __all__ = [
     "Anthropic",

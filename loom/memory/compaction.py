@@ -24,7 +24,7 @@ _SUMMARY_SHARE = 0.3
 _MOST_DIGEST_SHARE = 0.6
 _CLIPPED_SHARE = 0.33
 _LEAST_DIGEST_SHARE = 0.125  # a large new result is clipped rather than squeeze the digest below it
-_USEFUL_DIGEST = 1100  # tokens; in a small window the digest may take up to half to reach this
+_USEFUL_DIGEST = 1250  # tokens; in a small window the digest may take up to half to reach this
 
 
 class Compaction:
@@ -45,13 +45,15 @@ class Compaction:
         self.first = before.first(log)
         self.cut = len(log)
         self.clipped: dict[int, Message] = {}
+        self._costs: dict[str, int] = {}
         # The places of each unit in the window, by where it starts.
         self.units = {start: before.kept_places(log, start) for start in before.kept}
         start = max(self.first, before.cut)
         while start < len(log):
             self.units[start] = range(start, unit_end(log, start))
             start = self.units[start].stop
-        pins = {start for start in self.units if self._is_pinned(start)}
+        shown = [(start, place) for start, places in self.units.items() for place in places]
+        pins = {start for start, p in shown if self._is_pinned(p) and p not in before.unpinned}
         request = {*[start for start in self.units if is_request(log[start])][-1:]}
         self.held = pins | request
         instructions = [*log[: self.first], *filter(None, [frame.instructions])]
@@ -109,19 +111,30 @@ class Compaction:
 
     def cost(self, text: str) -> int:
         """What `text` adds to the window as its digest."""
-        return sum(map(self.counter, self.before.digest_message(text))) - self._facts
+        if text not in self._costs:
+            self._costs[text] = sum(map(self.counter, self.before.digest_message(text)))
+        return self._costs[text] - self._facts
 
-    def shrinker(self, starts: Iterable[int], summary: Summary | None, tokens: int) -> Shrinker:
-        """The digest so far with these units added, ready to be shrunk to `tokens` or fewer."""
-        number = self.before.number
-        added = [pair for start in starts for pair in self._numbered(start)]
+    def absorbed(self, digest: Digest, starts: Iterable[int]) -> Digest:
+        """`digest` with these units added whole."""
+        return digest.absorb(
+            [m for start in starts for m in self._numbered(start)], self.frame.tools
+        )
+
+    def advanced(self, summary: Summary | None, tokens: int) -> Digest:
+        """The digest with all that leaves, before it is shrunk to `tokens` or fewer."""
         summary = summary and summary.within(int(self.room * _SUMMARY_SHARE))
-        digest = evolve(self.before.digest, summary=summary).absorb(added, self.frame.tools)
-        added += [(number(place), self.log[place]) for place in self.clipped]
-        digest = digest.note_identifiers(added, 40 * tokens)
+        leaving = self.leaving()
+        digest = self.absorbed(evolve(self.before.digest, summary=summary), leaving)
+        hidden = [*self.places(leaving), *self.clipped]
+        return digest.note_identifiers(
+            [(self.before.number(p), self.log[p]) for p in hidden], 40 * tokens
+        )
+
+    def shrinker(self, digest: Digest, tokens: int) -> Shrinker:
         shown = self._messages(self.places(self.staying()))
         visible = {term.text for m in shown for term in find_terms(one_line(full_text(m)))}
-        return Shrinker(digest, number(len(self.log)), tokens, visible)
+        return Shrinker(digest, self.before.number(len(self.log)), tokens, visible)
 
     def layout(self, summary: Summary | None, *, scale: float = 1.0) -> Layout:
         """The layout after this compaction. `scale` narrows the digest's share."""
@@ -130,12 +143,13 @@ class Compaction:
             return self.cost(digest.render())
 
         room, free = self.room, self.free()
-        shrinker = self.shrinker(self.leaving(), summary, int(room * _MOST_DIGEST_SHARE))
+        most = int(room * _MOST_DIGEST_SHARE)
+        shrinker = self.shrinker(self.advanced(summary, most), most)
         share = max(room * _DIGEST_SHARE, _USEFUL_DIGEST)
         # Short values are what a ledger is for, so they may widen it.
         share = scale * min(max(share, share / 3 + shrinker.values_cost), room / 2)
         if kept := shrinker.digest.summary:
-            share = min(share + estimate_tokens(kept.render()), room * _MOST_DIGEST_SHARE)
+            share = min(share + estimate_tokens(kept.render()), most)
         share = max(int(share), min(2 * self.cost("…"), room))
         shown = digest = shrinker.shrink(share, cost)
         # A large new result squeezes what is shown, but not what later digests start from.
@@ -175,11 +189,8 @@ class Compaction:
         # An empty reply closes the exchange, so that its unanswered calls are recorded too.
         return [*numbered, (numbered[-1][0], _CLOSING)]
 
-    def _is_pinned(self, start: int) -> bool:
-        return getattr(self.log[start], "note", None) == "summary" or any(
-            self.log[place].pinned and place not in self.before.unpinned
-            for place in self.units[start]
-        )
+    def _is_pinned(self, place: int) -> bool:
+        return self.log[place].pinned or getattr(self.log[place], "note", None) == "summary"
 
     def _size(self, start: int) -> int:
         # Calls that are still live may be closed later, so the larger size is the safe one.

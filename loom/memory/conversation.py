@@ -12,7 +12,7 @@ from loom.errors import ConfigError
 from loom.memory.errors import ConversationFormatError
 from loom.memory.frame import Frame
 from loom.memory.recall import REFERENCE, search
-from loom.memory.view import SUPERSEDED, Layout, View, Window
+from loom.memory.view import LastFit, Layout, View, Window
 from loom.message import Message
 from loom.message.history import exchange_start
 
@@ -42,6 +42,7 @@ class Conversation:
     view: View = field(default=View(), kw_only=True)
     _frame: Frame | None = field(default=None, init=False, eq=False)
     _window: Window | None = field(default=None, init=False, eq=False)
+    _trailing: Layout | None = field(default=None, init=False, eq=False)  # of `ledger_last`
 
     @property
     def window(self) -> tuple[Message, ...]:
@@ -64,7 +65,9 @@ class Conversation:
         if kept == self.view.layout.facts:
             return self
         layout = evolve(self.view.layout, facts=kept, changed=len(self.messages))
-        return self._derive(self.messages, View(layout, SUPERSEDED), self._frame)
+        # No frame has this fingerprint, so a reply still on its way counts as outdated too.
+        unknown = LastFit(frame=-1, length=0, tokens=0, correction=0)
+        return self._derive(self.messages, View(layout, unknown), self._frame)
 
     def unpin(self, *messages: Message) -> "Conversation":
         """Let these pinned messages, or all if none is given, leave at the next compaction."""
@@ -163,6 +166,7 @@ class Conversation:
         assign(derived, "view", view)
         assign(derived, "_frame", frame)
         assign(derived, "_window", self._window if same else None)
+        assign(derived, "_trailing", self._trailing if same else None)
         return derived
 
     def _current(self) -> Window:

@@ -92,12 +92,10 @@ class Digest:
             lines.append(f"Also seen: {self.loose}")
         return lines
 
-    def render_ledger(self) -> list[str]:
-        return render_lines(self.lines, self.last_change, references=True)
-
     def render(self) -> str:
-        calls = ["Tool calls already made:", *self.render_ledger()] if self.lines else []
-        return "\n".join([*self.render_history(), *calls])
+        calls = render_lines(self.lines, self.last_change, references=True)
+        heading = ["Tool calls already made:"] if calls else []
+        return "\n".join([*self.render_history(), *heading, *calls])
 
 
 def _speaker(message: Message) -> str:

@@ -40,10 +40,14 @@ class LedgerEntry:
 
 @frozen
 class Line:
-    """A call and its result as text, which a digest may shorten. None leaves the result out."""
+    """A call and its result as text, which a digest may shorten. None leaves the result out.
+
+    `key` and `outcome` are hashes of the two as they were, by which repeats are known.
+    """
 
     number: int
     key: str
+    outcome: str
     call: str
     result: str | None
     is_error: bool
@@ -55,7 +59,7 @@ def collapse(lines: Iterable[Line]) -> list[Line]:
     """Merge repeats into the newest. Only a read-only call's other results are superseded."""
     merged: dict[object, Line] = {}
     for line in lines:
-        identity = line.key if line.read_only else (line.key, line.result, line.is_error)
+        identity = line.key if line.read_only else (line.key, line.outcome, line.is_error)
         older = merged.pop(identity, None)
         merged[identity] = evolve(line, count=line.count + older.count) if older else line
     return list(merged.values())
@@ -97,6 +101,10 @@ class _Record:
     text: str
     call: ToolCall
     result: ToolResult
+
+
+def _hash(text: str) -> str:
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
 
 
 def _call_text(call: ToolCall) -> str:
@@ -215,11 +223,12 @@ class Ledger:
         return name in self._tools and not self._tools[name].changes_things
 
     def _line(self, record: _Record, brief: bool = False) -> Line:
-        key = blake2b(record.text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
         result, read_only = record.result, self._read_only(record.call.name)
         long = brief and len(record.text) > _LONGEST_CALL // 2
         call = " ".join((_brief_call_text(record.call) if long else record.text).splitlines())
-        return Line(record.number, key, call, full_text(result), result.is_error, read_only, 1)
+        text = full_text(result)
+        keys = _hash(record.text), "" if read_only else _hash(text)
+        return Line(record.number, *keys, call, text, result.is_error, read_only, 1)
 
     def _entry(self, text: str) -> LedgerEntry | None:
         size = len(self._records)

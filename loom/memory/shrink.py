@@ -1,81 +1,92 @@
 """Choosing what a digest keeps when it cannot keep everything.
 
-Each piece that could be shown (a call, a whole result, one term of it, an identifier on its own)
+Each piece that could be shown (a call, an excerpt of its result, all of it, a lone identifier)
 has a worth, which falls with age, and a cost. Pieces are taken in order of worth per token. What
 the user said, the calls that changed things, short values and the latest answers go first.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Set
-from functools import cached_property
-from math import sqrt
+from enum import IntEnum
+from functools import lru_cache
 from typing import TypeAlias
 
 from attrs import evolve
 
 from loom.memory.digest import Digest, Mention, Remark
-from loom.memory.excerpt import Kind, Term, find_terms, join_terms, one_line, opening
+from loom.memory.excerpt import excerpt, find_terms, one_line, opening
 from loom.memory.ledger import Line, reference
 from loom.message.estimate import estimate_tokens
 
 # The worth of each kind of piece while it is new, where an identifier seen once is about 1.
-_HEAD, _WHOLE, _LEAD, _ERROR_LEAD, _TERMS = 2.0, 3.0, 1.0, 8.0, 0.5
+_HEAD, _EXCERPT, _WHOLE = 2.0, 5.0, 5.0
 _USER, _ASIDE = 4.0, 0.2  # factors for what the user said, and for other remarks
 _AGE_SCALE = 20  # messages
-_SHORT_RESULT = 40  # characters; a result this short stays as long as its call
+_SHORT_RESULT = 100  # characters; a result this short stays as long as its call
+_SHORT_VALUE = 128  # characters of a call and its result together
 _OPENING = 100
 _SHORT_REMARK = 240
+_FIGURE_OR_PATH = re.compile(r"\d|\w[/@_]\w")
 _SERVED_FIRST = 800  # tokens that each favoured kind may take even of a small digest
-_LINE_TOKENS = 5  # the reference, the speaker or the marks, and the line break
+_NEWEST_SHARE = 0.2  # for excerpts of the newest results, ahead of any older identifier
+_LINE_TOKENS = 4  # the reference, the speaker or the marks, and the line break
 
 
 class _Entry:
-    """A remark or a ledger line, with what is known of its text."""
+    """A remark or a ledger line.
+
+    Attributes:
+        head: The least that is shown of it while it stays.
+        is_short: Whether its head is all of it.
+    """
+
+    __slots__ = ("_words", "cost", "excerpt", "head", "is_short", "source", "text")
 
     def __init__(self, source: Remark | Line) -> None:
         self.source = source
-        self._text = source.text if isinstance(source, Remark) else source.result or ""
-
-    @cached_property
-    def text(self) -> str:
-        return one_line(self._text)
-
-    @cached_property
-    def terms(self) -> list[Term]:
-        return find_terms(self.text)
-
-    @cached_property
-    def head(self) -> str:
-        """The least that is shown of it while it stays."""
-        source = self.source
         if isinstance(source, Remark):
-            return opening(self.text, _SHORT_REMARK if source.speaker == "user" else _OPENING)
-        return f"{source.call} {self.text}" if self.is_short else source.call
+            self.text = text = one_line(source.text)
+            self.head = opening(text, _SHORT_REMARK if source.speaker == "user" else _OPENING)
+            self.is_short = self.head == text
+        else:
+            self.text = text = one_line(source.result or "")
+            self.is_short = len(text) <= _SHORT_RESULT and not text.startswith("…")
+            self.head = f"{source.call} {text}" if self.is_short else source.call
+        self.cost = _LINE_TOKENS + _cost(self.head)
+        self.excerpt = ""
+        if isinstance(source, Line) and not (self.is_short or text.startswith("…")):
+            self.excerpt = excerpt(source.result or "")
+        self._words: dict[int, list[str]] = {}
 
-    @cached_property
-    def is_short(self) -> bool:
-        if isinstance(self.source, Remark):
-            return self.head == self.text
-        return len(self._text) <= _SHORT_RESULT
+    def words(self, level: "_Level") -> list[str]:
+        """The terms that it shows at a level of detail."""
+        if level not in self._words:
+            text = f"{self.head} {('', self.excerpt, self.text)[level]}"
+            self._words[level] = [term.text for term in find_terms(text)]
+        return self._words[level]
 
     @property
     def is_value(self) -> bool:
         """Whether this is a short call with a short result: a whole fact in a few tokens."""
-        return self.is_short and bool(self._text) and len(self.head) <= _OPENING
-
-    @cached_property
-    def cost(self) -> int:
-        return _LINE_TOKENS + estimate_tokens(self.head)
-
-    @cached_property
-    def lead(self) -> str:
-        """The opening of a result in prose. Structured data and excerpts have only terms."""
-        if self.text.startswith(("{", "[", "…")):
-            return ""
-        return opening(self.text, _OPENING).partition(" …")[0]
+        return self.is_short and bool(self.text) and len(self.head) <= _SHORT_VALUE
 
 
-_Piece: TypeAlias = tuple[float, int, _Entry | None, str | Term]
-"""Worth per token, cost, its entry, and what it is: "head", "lead", "whole" or a term."""
+def _cost(text: str) -> int:
+    """A guess at the tokens of `text`. The caller's counter has the last word."""
+    return _remembered_cost(text) if len(text) <= _SHORT_REMARK else len(text) // 3
+
+
+_remembered_cost = lru_cache(maxsize=4096)(estimate_tokens)
+
+
+class _Level(IntEnum):
+    HEAD = 0
+    EXCERPT = 1
+    WHOLE = 2
+
+
+_Piece: TypeAlias = tuple[float, int, _Entry | str, _Level]
+"""Worth per token, cost, and what it shows: an entry at a level of detail, or an identifier."""
 
 
 class _Choice:
@@ -83,35 +94,22 @@ class _Choice:
 
     def __init__(self, tokens: int, visible: Set[str]) -> None:
         self.room = tokens
-        self.parts: dict[_Entry, dict[str | Term, int]] = {}
+        self.entries: dict[_Entry, tuple[_Level, int]] = {}
         self.loose: dict[str, int] = {}
         self.shown = set(visible)
         self.complete = True
 
-    def take(self, cost: int, entry: _Entry | None, part: str | Term) -> bool:
-        if entry is None:
-            assert isinstance(part, Term)
-            if part.text in self.shown:
-                return True
-            if self._pay(cost):
-                self.loose[part.text] = cost
-            return part.text in self.loose
-        parts = self.parts.get(entry)
-        if part == "head":
-            if parts is None and self._pay(cost):
-                self.parts[entry] = {}
-                self._show(find_terms(entry.head))
-            return entry in self.parts
-        if parts is None or "whole" in parts:
-            return False
-        if not self._pay(cost - sum(parts.values()) if part == "whole" else cost):
-            return False
-        parts[part] = cost
-        if isinstance(part, Term):
-            self._show([part])
-        else:
-            self._show(entry.terms if part == "whole" else find_terms(entry.lead))
-        return True
+    def take(self, cost: int, what: _Entry | str, level: _Level) -> None:
+        if isinstance(what, str):
+            if what not in self.shown and self._pay(cost):
+                self.loose[what] = cost
+            return
+        had, paid = self.entries.get(what, (-1, 0))
+        if level > had and self._pay(cost - paid):
+            self.entries[what] = level, cost
+            words = what.words(level)
+            self.shown.update(words)
+            self.room += sum([self.loose.pop(word) for word in words if word in self.loose])
 
     def _pay(self, cost: int) -> bool:
         if cost > self.room:
@@ -120,32 +118,19 @@ class _Choice:
         self.room -= cost
         return True
 
-    def _show(self, terms: list[Term]) -> None:
-        for term in terms:
-            self.shown.add(term.text)
-            self.room += self.loose.pop(term.text, 0)
-
     def render(self, entry: _Entry) -> Remark | Line:
         """The entry as chosen. It takes the loose identifiers that are its own."""
-        source, parts = entry.source, self.parts[entry]
-        text: str | None = entry.text
-        if "whole" not in parts and not entry.is_short:
-            lead = (
-                entry.head if isinstance(source, Remark) else entry.lead if "lead" in parts else ""
-            )
-            terms = [
-                term if term in parts else term._replace(field="")
-                for term in entry.terms
-                if (term in parts or self.loose.pop(term.text, 0)) and term.text not in lead
-            ]
-            text = (
-                f"{lead.removesuffix(' …')} … {join_terms(terms)}".strip()
-                if lead or terms
-                else None
-            )
+        source, level = entry.source, self.entries[entry][0]
+        text = entry.text
+        if level < _Level.WHOLE and not entry.is_short:
+            text = entry.excerpt if level else entry.head if isinstance(source, Remark) else ""
+            if own := [word for word in entry.words(_Level.WHOLE) if self.loose.pop(word, 0)]:
+                text = " ".join([text.removesuffix(" …"), "…", *own]).lstrip()
         if isinstance(source, Remark):
-            return Remark(source.number, source.speaker, text or "")
-        return evolve(source, result=None if source.result is None else text)
+            return source if source.text == text else Remark(source.number, source.speaker, text)
+        if source.result in (None, text):
+            return source
+        return evolve(source, result=text if text or entry.is_short else None)
 
 
 class Shrinker:
@@ -166,6 +151,7 @@ class Shrinker:
         self.answers = [e for e in asides[::-1] if getattr(e.source, "speaker", "") == "assistant"]
         lines = sorted([*reads, *changes], key=lambda entry: -entry.source.number)
         self.values = [entry for entry in lines if entry.is_value]
+        self.newest = [entry for entry in lines if entry.excerpt]
         pieces = [*self._identifiers()]
         for entries, worth in ((self.said, _USER), (changes, 1), (reads, 1), (asides, _ASIDE)):
             for entry in entries:
@@ -186,7 +172,7 @@ class Shrinker:
             price = cost(candidate)
             if best_cost < price <= tokens:
                 best, best_cost = candidate, price
-            if best and (complete or best_cost > 0.92 * tokens or size >= most or attempt >= 2):
+            if best and (complete or best_cost > 0.88 * tokens or size >= most or attempt >= 2):
                 return best
             size = min(most, int(size * tokens / max(price, 1) * (0.98 - 0.03 * attempt**2)))
         return self._within(0)[0]
@@ -207,11 +193,16 @@ class Shrinker:
             floor = choice.room - max(choice.room * share, min(choice.room * 0.7, least))
             for entry in entries:
                 if choice.room - entry.cost >= floor:
-                    choice.take(entry.cost, entry, "head")
-        for _, cost, owner, part in self.pieces:
-            choice.take(cost, owner, part)
+                    choice.take(entry.cost, entry, _Level.HEAD)
+        floor = choice.room * (1 - _NEWEST_SHARE)
+        for entry in self.newest:
+            if choice.room - (cost := entry.cost + _cost(entry.excerpt)) < floor:
+                break
+            choice.take(cost, entry, _Level.EXCERPT)
+        for _, cost, what, level in self.pieces:
+            choice.take(cost, what, level)
         chosen = choice.shown | choice.loose.keys()
-        kept = [choice.render(e) for e in sorted(choice.parts, key=lambda e: e.source.number)]
+        kept = [choice.render(e) for e in sorted(choice.entries, key=lambda e: e.source.number)]
         shrunk = Digest(
             remarks=tuple(entry for entry in kept if isinstance(entry, Remark)),
             lines=tuple(entry for entry in kept if isinstance(entry, Line)),
@@ -225,38 +216,30 @@ class Shrinker:
 
     def _identifiers(self) -> Iterator[_Piece]:
         for text, number, weight in self.digest.mentions:
-            cost = estimate_tokens(text)
+            cost = _cost(text)
             # An identifier ages more slowly than the entry that it came in.
             worth = (weight / self._age(number)) ** 0.7
-            yield worth / cost, cost, None, Term(text, "", Kind.IDENTIFIER)
+            yield worth / cost, cost, text, _Level.HEAD
 
     def _age(self, number: int) -> float:
         return 1 + max(self.now - number, 0) / _AGE_SCALE
 
     def _pieces(self, entry: _Entry, worth: float, tokens: int) -> Iterator[_Piece]:
         worth /= self._age(entry.source.number)
-        # No part of an entry comes before its head.
-        ceiling = worth * _HEAD / entry.cost
-        yield ceiling, entry.cost, entry, "head"
+        yield worth * _HEAD / entry.cost, entry.cost, entry, _Level.HEAD
         if entry.is_short:
             return
-        if len(entry.text) < 3 * tokens:
-            cost = estimate_tokens(entry.text)
-            yield min(ceiling, worth * _WHOLE / cost), cost, entry, "whole"
-        if isinstance(entry.source, Remark):
-            return
-        if entry.lead:
-            cost = estimate_tokens(entry.lead)
-            lead = _ERROR_LEAD if entry.source.is_error else _LEAD
-            yield min(ceiling, worth * lead / cost), cost, entry, "lead"
-        worth *= _TERMS / sqrt(max(len(entry.terms), 1))
-        for term in entry.terms:
-            cost = 1 + (len(term.field) + len(term.text)) // 3
-            yield min(ceiling, worth / (cost if term.field else 4 * cost)), cost, entry, term
+        # Long results are rarely worth their price, and none may take most of the digest.
+        if len(entry.text) < 2 * tokens:
+            cost = entry.cost + _cost(entry.text)
+            yield worth * _WHOLE / cost, cost, entry, _Level.WHOLE
+        if entry.excerpt and len(entry.excerpt) < len(entry.text):
+            cost = entry.cost + _cost(entry.excerpt)
+            yield worth * _EXCERPT / cost, cost, entry, _Level.EXCERPT
 
 
 def _states_a_fact(entry: _Entry) -> bool:
-    return any(term.kind is not Kind.NAME for term in find_terms(entry.head))
+    return _FIGURE_OR_PATH.search(entry.head) is not None
 
 
 def _by_source(mentions: Iterable[Mention]) -> str:

@@ -89,10 +89,6 @@ class LastFit:
     correction: int
 
 
-SUPERSEDED = LastFit(frame=-1, length=0, tokens=0, correction=0)
-"""No frame has this fingerprint, so the next fit trusts no earlier reply's usage or thinking."""
-
-
 @frozen(repr=False)
 class View:
     """A conversation's whole state, but for its log."""

@@ -1,5 +1,8 @@
 """Messages, token counters, trimming and the providers' wire formats."""
 
+from typing import TYPE_CHECKING
+
+from loom.lazy import lazy_exports
 from loom.message.blocks import (
     Audio,
     Block,
@@ -32,17 +35,28 @@ from loom.message.messages import (
 )
 from loom.message.spec import ToolSpec
 from loom.message.trim import TrimConfig, TrimStrategy, trim_messages
-from loom.message.wire import (
-    allows_thinking_budget,
-    from_anthropic,
-    from_gemini,
-    from_openai,
-    from_openai_responses,
-    to_anthropic,
-    to_gemini,
-    to_openai,
-    to_openai_responses,
-)
+
+if TYPE_CHECKING:
+    from loom.message.wire import (
+        allows_thinking_budget,
+        from_anthropic,
+        from_gemini,
+        from_openai,
+        from_openai_responses,
+        to_anthropic,
+        to_gemini,
+        to_openai,
+        to_openai_responses,
+    )
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        wire=(
+            "allows_thinking_budget from_anthropic from_gemini from_openai "
+            "from_openai_responses to_anthropic to_gemini to_openai "
+            "to_openai_responses"
+        ),
+    )
 
 __all__ = [
     "ApproximateCounter",

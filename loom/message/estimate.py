@@ -5,10 +5,10 @@ them. Pairs tell English from Finnish, words from base64, and one script from an
 `tools/fit_pair_costs.py` makes the table.
 """
 
+import os
 import sys
 import zlib
 from functools import cache
-from pathlib import Path
 
 _LETTERS = bytes(97 if chr(byte).isalpha() and byte < 128 else 32 for byte in range(256))
 _LONGER_THAN_A_WORD = b"a" * 32
@@ -18,7 +18,8 @@ _PIECE = 1 << 16
 @cache
 def _pair_costs() -> list[int]:
     """Hundredths of a token, by the two bytes read as one native 16-bit number."""
-    costs = zlib.decompress(Path(__file__).with_name("pair_costs.bin").read_bytes())
+    with open(os.path.join(os.path.dirname(__file__), "pair_costs.bin"), "rb") as table:
+        costs = zlib.decompress(table.read())
     if sys.byteorder == "big":
         costs = b"".join(costs[first::256] for first in range(256))
     return list(costs)

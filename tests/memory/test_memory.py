@@ -78,8 +78,8 @@ async def test_detail_is_given_up_in_steps_and_the_digest_says_what_it_leaves_ou
     history = [TASK, *(m for n in range(400) for m in exchange(n, order(n)))]
     text = digest((await follow(Memory(4000), history, tools=TOOLS))[0])
     lines = [line for line in text.splitlines() if "lookup(" in line]
-    assert any("order=W" in line and "total=" in line and prose(20) not in line for line in lines)
-    assert any("total=" not in line for line in lines)
+    assert any("{order: W" in line and "total: " in line and prose(20) not in line for line in lines)
+    assert any("total" not in line for line in lines)
     assert len(lines) < 100 and "are left out" in text
 
 
