@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check
+.PHONY: demo test test-live test-install check bench
 
 demo: .venv/plain
 	@$(BIN)/python examples/demo.py
@@ -9,11 +9,21 @@ demo: .venv/plain
 test: .venv/dev
 	$(BIN)/pytest
 
+test-live: .venv/dev
+	.ci/live
+
+test-install:
+	.ci/install $(PYTHON)
+
 check: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# ONLY names some of the modules in benchmarks/, as in `make bench ONLY="graph agent"`.
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.run $(ONLY)
 
 .venv/plain: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,4 +32,9 @@ check: .venv/dev
 
 .venv/dev: .venv/plain
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable '.[dev]' --requirement benchmarks/requirements.txt
 	@touch $@

@@ -22,7 +22,7 @@ from loom.message.estimate import estimate_tokens
 _HEAD, _EXCERPT, _WHOLE = 2.0, 5.0, 5.0
 _USER, _ASIDE = 4.0, 0.2  # factors for what the user said, and for other remarks
 _AGE_SCALE = 20  # messages
-_SHORT_RESULT = 100  # characters; a result this short stays as long as its call
+_SHORT_RESULT = 80  # characters; a result this short stays as long as its call
 _SHORT_VALUE = 128  # characters of a call and its result together
 _OPENING = 100
 _SHORT_REMARK = 240
@@ -150,7 +150,9 @@ class Shrinker:
         self.changes = changes[::-1] if reads else []
         self.answers = [e for e in asides[::-1] if getattr(e.source, "speaker", "") == "assistant"]
         lines = sorted([*reads, *changes], key=lambda entry: -entry.source.number)
-        self.values = [entry for entry in lines if entry.is_value]
+        # A run of small lookups needs their values. Elsewhere they compete like the rest.
+        values = [entry for entry in lines if entry.is_value]
+        self.values = values if 2 * len(values) > len(lines) else []
         self.newest = [entry for entry in lines if entry.excerpt]
         pieces = [*self._identifiers()]
         for entries, worth in ((self.said, _USER), (changes, 1), (reads, 1), (asides, _ASIDE)):
