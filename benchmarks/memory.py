@@ -1,5 +1,6 @@
 """Memory, recall, the Summarizer and the Ledger, small and large."""
 
+import gc
 import time
 import tracemalloc
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ async def turn(size: int) -> tuple[float, float]:
 
 
 async def peaks(turns: int) -> tuple[int, int]:
-    """The most memory held in the first tenth of a long thread, and in the last."""
+    """The most memory held in the second tenth of a long thread, once caches are full, and the last."""
     tracemalloc.start()
     conversation, found, pool = Conversation(), [], chat(2001)[1:]
     for number in range(turns):
@@ -48,9 +49,10 @@ async def peaks(turns: int) -> tuple[int, int]:
             conversation = conversation.forget()
         if (number + 1) % (turns // 10) == 0:
             found.append(tracemalloc.get_traced_memory()[1])
+            gc.collect()
             tracemalloc.reset_peak()
     tracemalloc.stop()
-    return found[0], found[-1]
+    return found[1], found[-1]
 
 
 async def measure() -> list[Row]:
@@ -88,7 +90,7 @@ async def measure() -> list[Row]:
         found.append(Row(f"fit a {megabytes} MB result", seconds))
 
     early, late = await peaks(100_000)
-    found.append(Row("Peak memory with forget(), turns 1 to 10,000", early, "B"))
+    found.append(Row("Peak memory with forget(), turns 10,001 to 20,000", early, "B"))
     found.append(Row("The same, turns 90,001 to 100,000", late, "B", at_most=1.1 * early))
     return found
 

@@ -6,6 +6,7 @@ import re
 import sys
 import types
 
+import anyio
 import pytest
 
 from tests.support import ROOT
@@ -23,8 +24,12 @@ async def test_samples_run(page, tmp_path, monkeypatch, anyio_backend):
     monkeypatch.setitem(sys.modules, "sample", module)
     for needs_service, source in SAMPLE.findall(page.read_text("utf-8")):
         code = compile(source, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if not needs_service and inspect.iscoroutine(running := eval(code, vars(module))):
-            await running
+        if needs_service:
+            continue
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, vars(module))
+        else:  # It may start an event loop of its own.
+            await anyio.to_thread.run_sync(eval, code, vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -33,13 +33,10 @@ def snippets(text: str, query: str, reach: int = 150) -> str:
     return "… " * (spans[0][0] > 0) + " … ".join(parts) + " …" * (spans[-1][1] < len(text))
 
 
-def _folded(message: Message) -> str:
-    try:
-        return message._folded
-    except AttributeError:
-        text = full_text(message).casefold()
-        object.__setattr__(message, "_folded", text)
-        return text
+def _fold(message: Message) -> str:
+    text = full_text(message).casefold()
+    object.__setattr__(message, "_folded", text)
+    return text
 
 
 def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
@@ -48,7 +45,7 @@ def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
     terms = _terms(phrase)
     if not terms:
         return []
-    texts = list(map(_folded, messages))
+    texts = [getattr(message, "_folded", None) or _fold(message) for message in messages]
     sample = texts[:: max(1, len(texts) // 100)]
     commonness = {term: sum(term in text for text in sample) for term in terms}
     terms.sort(key=lambda term: (commonness[term], -len(term)))
@@ -63,8 +60,10 @@ def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
         weight = log(1 + len(texts) / (1 + holders))
         # The literal comes first so that the search can skip ahead to it.
         whole = re.compile(rf"{re.escape(term)}(?<![^\W_].{{{len(term)}}})(?![^\W_])").search
+        probe = found[:: len(found) // 30] if len(found) > _SHORTLIST else ()
+        common = 2 * sum(bool(whole(texts[place])) for place in probe) > len(probe)
         for place in found:
-            scores[place] += weight if whole(texts[place]) else weight * _PART_OF_A_WORD
+            scores[place] += weight if common or whole(texts[place]) else weight * _PART_OF_A_WORD
         scans += bool(found)
         if everywhere and (scans >= _FULL_SCANS or len(scores) > 10 * _SHORTLIST):
             places = _best(scores, max(limit, _SHORTLIST))
@@ -75,4 +74,9 @@ def search(messages: Sequence[Message], query: str, limit: int) -> list[int]:
 
 
 def _best(scores: dict[int, float], limit: int) -> list[int]:
-    return [place for _, place in nlargest(limit, zip(scores.values(), scores, strict=True))]
+    return [
+        place
+        for _, place in nlargest(
+            limit, zip(reversed(scores.values()), reversed(scores), strict=True)
+        )
+    ]

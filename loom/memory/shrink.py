@@ -26,7 +26,8 @@ _SHORT_RESULT = 80  # characters; a result this short stays as long as its call
 _SHORT_VALUE = 128  # characters of a call and its result together
 _OPENING = 100
 _SHORT_REMARK = 240
-_FIGURE_OR_PATH = re.compile(r"\d|\w[/@_]\w")
+_OPENING_REMARKS = 3
+_IDENTIFIER, _FIGURE = re.compile(r"[A-Za-z]-?\d|\d{4}|\w[/@_]\w"), re.compile(r"\d")
 _SERVED_FIRST = 800  # tokens that each favoured kind may take even of a small digest
 _NEWEST_SHARE = 0.2  # for excerpts of the newest results, ahead of any older identifier
 _LINE_TOKENS = 4  # the reference, the speaker or the marks, and the line break
@@ -143,9 +144,9 @@ class Shrinker:
         asides = [_Entry(remark) for remark in digest.remarks if remark.speaker != "user"][-most:]
         reads = [_Entry(line) for line in digest.lines if line.read_only][-most:]
         changes = [_Entry(line) for line in digest.lines if not line.read_only][-most:]
-        # The first request usually states the task, and one with an identifier states a fact.
-        later = sorted(said[:0:-1], key=lambda entry: not _states_a_fact(entry))
-        self.said = [*said[:1], *later][:most]
+        # The first remarks usually state the task, and one with an identifier states a fact.
+        later = sorted(said[: _OPENING_REMARKS - 1 : -1], key=_vagueness)
+        self.said = [*said[:_OPENING_REMARKS], *later][:most]
         # Unless some tool is known to be read-only, the changes cannot be told from the rest.
         self.changes = changes[::-1] if reads else []
         self.answers = [e for e in asides[::-1] if getattr(e.source, "speaker", "") == "assistant"]
@@ -240,8 +241,8 @@ class Shrinker:
             yield worth * _EXCERPT / cost, cost, entry, _Level.EXCERPT
 
 
-def _states_a_fact(entry: _Entry) -> bool:
-    return _FIGURE_OR_PATH.search(entry.head) is not None
+def _vagueness(entry: _Entry) -> int:
+    return 0 if _IDENTIFIER.search(entry.head) else 1 if _FIGURE.search(entry.head) else 2
 
 
 def _by_source(mentions: Iterable[Mention]) -> str:

@@ -54,15 +54,19 @@ async def ledger_last(
     def cost(note: str, ledger: tuple[User, ...]) -> int:
         return compaction.cost(note) + count_tokens(ledger, counter)
 
-    digest = compaction.advanced(view.layout.summary, free)
+    carried = digest = compaction.advanced(view.layout.summary, compaction.room)
     parts = with_latest(digest)
-    if cost(*parts) > free:
+    # Only shrinking lists the identifiers that no line shows.
+    unlisted = compaction.clipped or (fitted._trailing is None and view.layout.digest.mentions)
+    if unlisted or cost(*parts) > free:
         target = int(free * _AFTER_SHRINKING)
         digest = compaction.shrinker(digest, target).shrink(target, lambda d: cost(*with_latest(d)))
         parts = with_latest(digest)
+        # A large latest result squeezes what is shown, but not what the next window starts from.
+        carried = digest if 2 * free > compaction.room else carried
     note, ledger = parts if cost(*parts) <= free else ("", ())
 
-    layout = evolve(compaction.showing(note), digest=digest)
+    layout = evolve(compaction.showing(note), digest=carried)
     # No reply will be to the fitted window, so no usage may be set against it.
     going_on = fitted._derive(log, View(view.layout, evolve(view.last_fit, tokens=0)), frame)
     object.__setattr__(going_on, "_trailing", layout)

@@ -1,7 +1,7 @@
 """The shape of a history: instructions, exchanges and the current request."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count
+from collections.abc import Iterator, Sequence
+from itertools import compress, count, islice
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -39,9 +39,11 @@ def find_request(history: Sequence[Message], start: int = 0) -> int | None:
     return None
 
 
-def find_held(history: Iterable[Message]) -> Iterator[int]:
+def find_held(history: Sequence[Message]) -> Iterator[int]:
     """Where the pinned messages and the summaries stand."""
-    return compress(count(), map(attrgetter("_held"), history))
+    # Counting them is the faster pass, and lets the search stop at the last one.
+    held = len([message for message in history if message._held])
+    return islice(compress(count(), map(attrgetter("_held"), history)), held)
 
 
 def is_empty(message: Assistant) -> bool:
