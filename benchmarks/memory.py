@@ -37,7 +37,7 @@ async def turn(size: int) -> tuple[float, float]:
 
 
 async def peaks(turns: int) -> tuple[int, int]:
-    """The most memory held in the second tenth of a long thread, once caches are full, and the last."""
+    """Peak memory in the second tenth of a long thread, once caches are full, and in the last."""
     tracemalloc.start()
     conversation, found, pool = Conversation(), [], chat(2001)[1:]
     for number in range(turns):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from heapq import nlargest
 from math import log
 
-from loom.message import Message
-from loom.message.clip import full_text
+from loom.message import Message, Text, ToolCall
+from loom.message.clip import block_text
 
 REFERENCE = re.compile(r"\W*m(\d{1,12})\W*")
 _WORD = re.compile(r"\w+(?:[./@:+-]\w+)*")
@@ -34,8 +34,15 @@ def snippets(text: str, query: str, reach: int = 150) -> str:
 
 
 def _fold(message: Message) -> str:
-    text = full_text(message).casefold()
-    object.__setattr__(message, "_folded", text)
+    text = ""
+    for block in message.content:
+        if type(block) is Text:
+            text += f"{block.text}\n"
+        elif type(block) is ToolCall:  # A repr has the same words as JSON, in a third of the time.
+            text += f"{block.name} {block.malformed_args or block.args}\n"
+        else:
+            text += f"{block_text(block)}\n"
+    object.__setattr__(message, "_folded", text := text.casefold())
     return text
 
 
