@@ -16,6 +16,7 @@ import html
 import json
 import random
 import re
+import stat
 import string
 import sys
 import sysconfig
@@ -33,8 +34,10 @@ TABLE = Path(__file__).parent.parent / "loom" / "message" / "pair_costs.bin"
 ENCODING = tiktoken.get_encoding("o200k_base")
 # Per kind of text: the range that estimate / truth should fall in, and how much that matters.
 AIMS = {
-    "transcript": (1.12, 1.19, 7.0),
-    "code": (1.10, 1.24, 5.0),
+    "transcript": (1.09, 1.14, 10.0),
+    "code": (1.08, 1.17, 7.0),
+    "English": (1.06, 1.17, 6.0),
+    "listing": (1.08, 1.4, 5.0),
     "language": (1.15, 2.0, 10.0),
     "random": (1.08, 2.0, 6.0),
     "run": (1.06, 2.0, 3.0),
@@ -51,18 +54,26 @@ def pieces(text, tokens, most):
     ]
 
 
+def is_sentence(line):
+    return len(line) > 25 and not re.search("[%<\n]", line)
+
+
 def languages(udhr, locales):
     for path in sorted(udhr.glob("*.html")):
         paragraphs = re.findall(r"<p>(.*?)</p>", path.read_text("utf-8"))
         yield path.stem, html.unescape(" ".join(paragraphs))
+    english = set()
     for folder in sorted(locales.iterdir()):
-        lines = []
+        catalog = {}
         for path in sorted(folder.glob("LC_MESSAGES/*.mo")):
             with path.open("rb") as file, suppress(UnicodeError, ValueError, IndexError):
-                lines += gettext.GNUTranslations(file)._catalog.values()
-        sentences = [line for line in lines if len(line) > 25 and not re.search("[%<\n]", line)]
+                catalog |= gettext.GNUTranslations(file)._catalog
+        sentences = list(filter(is_sentence, catalog.values()))
+        english.update(key for key in catalog if isinstance(key, str) and is_sentence(key))
         if not folder.name.startswith("en"):
             yield folder.name, " ".join(rng.sample(sentences, min(len(sentences), 600)))
+    for _ in range(20):
+        yield "en", " ".join(rng.sample(sorted(line for line in english if line[-1] == "."), 600))
 
 
 def transcripts(paths):
@@ -76,6 +87,19 @@ def transcripts(paths):
                     parts.append(text)
                 parts += [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
             yield "\n".join(parts)
+
+
+def listings(library):
+    """What `find` and `ls -l` print: one odd name, many times over."""
+    for package in sorted(path for path in library.iterdir() if path.is_dir()):
+        files = sorted(package.rglob("*"))[:300]
+        home = rng.choice(["", "./", f"/src/{package.name}/", f"/opt/{package.name.upper()}__2.1/"])
+        yield "\n".join(f"{home}{file.relative_to(library)}" for file in files)
+        yield "\n".join(
+            f"{stat.filemode(file.stat().st_mode)} 1 dev dev {file.stat().st_size:7} "
+            f"Mar {rng.randint(1, 28):2} 10:{rng.randint(10, 59)} {file.name}"
+            for file in files
+        )
 
 
 def random_text():
@@ -110,7 +134,7 @@ def runs():
 def samples(udhr, locales, recordings):
     """(kind, held out, text)"""
     for index, (name, text) in enumerate(languages(udhr, locales)):
-        kind = "code" if name == "eng" else "language"
+        kind = "English" if name in ("eng", "en") else "language"
         yield from ((kind, index % 2, piece) for piece in pieces(text, 200, 30))
         for word in rng.sample(words := text.split(), min(len(words), 3)):
             yield "repeated", index % 2, (word[:30] + " ") * 50
@@ -135,6 +159,8 @@ def samples(udhr, locales, recordings):
         for index, path in enumerate(rng.sample(paths, min(len(paths), 300))):
             text = path.read_text("utf-8", "replace")[:100_000]
             yield from (("code", index % 2, piece) for piece in pieces(text, 1000, 2))
+    for index, text in enumerate(listings(library)):
+        yield from (("listing", index % 2, piece) for piece in pieces(text, 1000, 2))
     yield from (("random", 0, text) for text in random_text())
     yield from (("run", 0, text) for text in runs())
 
