@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 import attrs
 import cattrs
-from cattrs.cols import list_structure_factory, mapping_structure_factory
+from cattrs.cols import mapping_structure_factory
 from cattrs.gen import make_dict_structure_fn_from_attrs
 
 from loom.codec import shapes
@@ -92,13 +92,19 @@ def _untyped(shape: shapes.Untyped) -> Hook:
 
 @_make_hook.register
 def _items(shape: shapes.Items) -> Hook:
-    hook = list_structure_factory(GenericAlias(list, (shape.item,)), _converter)  # type: ignore[arg-type]
-    kind = shape.classes[0]
+    hook, kind = _hook_for(shape.item), shape.classes[0]
 
     def items(data: Any, _: object) -> Any:
         if type(data) is not list:
             raise shape.mismatch(data)
-        return kind(hook(data, list))
+        values: list[Any] = []
+        try:
+            for item in data:
+                values.append(hook(item, None))
+        except Exception as error:
+            error.add_note(cattrs.IterableValidationNote("", len(values), None))
+            raise cattrs.IterableValidationError("", [error], list) from None
+        return kind(values)
 
     return items
 
@@ -134,31 +140,32 @@ def _table(shape: shapes.Table) -> Hook:
 
 @_make_hook.register
 def _record(shape: shapes.Record) -> Hook:
-    @cache  # Made on first use, since a class may hold itself.
-    def generated() -> Hook:
-        # cattrs writes code with these names, and a TypedDict's keys may be any text.
-        names = {
-            name if name.isidentifier() and not iskeyword(name) else f"key{index}": name
-            for index, name in enumerate(shape.fields)
-        }
-        direct = Generic not in shape.cls.__mro__ and all(
-            field.init and field.name in names for field in shape.fields.values()
-        )
-        fields = {
-            safe: _attribute(shape.fields[name], shape.fields[name].alias if direct else safe)
-            for safe, name in names.items()
-        }
-        described = attrs.fields(attrs.make_class("Stored", fields, init=False))
-        renames: Any = {safe: cattrs.override(rename=name) for safe, name in names.items()}
-        build = shape.cls if direct else _builder(shape, names)
-        return make_dict_structure_fn_from_attrs(described, build, _converter, **renames)
-
     def record(data: Any, _: object) -> Any:
         if type(data) is not dict:
             raise shape.mismatch(data)
-        return generated()(data, shape)
+        return _generated(shape)(data, shape)
 
     return record
+
+
+@cache  # Called on first use, since a class may hold itself.
+def _generated(shape: shapes.Record) -> Hook:
+    # cattrs writes code with these names, and a TypedDict's keys may be any text.
+    names = {
+        name if name.isidentifier() and not iskeyword(name) else f"key{index}": name
+        for index, name in enumerate(shape.fields)
+    }
+    direct = Generic not in shape.cls.__mro__ and all(
+        field.init and field.name in names for field in shape.fields.values()
+    )
+    fields = {
+        safe: _attribute(shape.fields[name], shape.fields[name].alias if direct else safe)
+        for safe, name in names.items()
+    }
+    described = attrs.fields(attrs.make_class("Stored", fields, init=False))
+    renames: Any = {safe: cattrs.override(rename=name) for safe, name in names.items()}
+    build = shape.cls if direct else _builder(shape, names)
+    return make_dict_structure_fn_from_attrs(described, build, _converter, **renames)
 
 
 def _attribute(field: shapes.Field, alias: str) -> Any:
@@ -179,10 +186,14 @@ def _builder(shape: shapes.Record, names: dict[str, str]) -> Any:
 @_make_hook.register
 def _union(shape: shapes.Union) -> Hook:
     tagged = {name: _hook_for(member) for name, member in shape.tagged.items()}
+    records = {name: m for name, m in shape.tagged.items() if isinstance(m, shapes.Record)}
 
     def union(data: Any, _: object) -> Any:
         if tagged and type(data) is dict and len(data) == 1:
-            ((name, inner),) = data.items()
+            (name,) = data
+            inner = data[name]
+            if name in records and type(inner) is dict:  # Every message and block comes this way.
+                return _generated(records[name])(inner, None)
             if name not in tagged:
                 raise CodecError(f"expected {shape.name}, found {name[:40]!r}")
             return tagged[name](inner, None)

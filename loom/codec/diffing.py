@@ -5,11 +5,12 @@ A patch is JSON, in one of these forms:
     {key: patch}            patches for an object's members; ["-"] removes one
     ["=", data]             a new value
     ["+", items or text]    an addition at the end
-    ["~", piece, ...]       an array made of pieces: [start, stop] of the old one, or {"+": items}
+    ["~", piece, ...]       an array or text in pieces: [start, stop] of the old one, or {"+": new}
     ["^", name, patch]      a field of the enclosing graph's state, patched unless that is null
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from operator import is_
 from typing import Any, TypeAlias
 
@@ -59,9 +60,7 @@ def diff(old: Any, new: Any, shape: Shape, gaps: Gaps = NO_GAPS, depth: int = 0)
         return _diff_items(old, new, shape, depth)
     data = shape.encode(new, depth)
     if type(new) is str:
-        if new == old:
-            return None
-        return ["+", new[len(old) :]] if len(old) > 64 and new.startswith(old) else ["=", data]
+        return None if new == old else _diff_text(old, new)
     return None if dumps(data) == dumps(shape.encode(old, depth)) else ["=", data]
 
 
@@ -106,6 +105,30 @@ def find_gaps(patch: Patch, shape: Shape, known: Gaps = NO_GAPS) -> Gaps:
             inner = shape.item if isinstance(shape, Table) else shape.tagged[key]
         gaps[key] = find_gaps(["=", member] if whole else member, inner, gaps.get(key) or NO_GAPS)
     return {key: found for key, found in gaps.items() if found != NO_GAPS}
+
+
+def _diff_text(old: str, new: str) -> Patch:
+    """A digest or a document is mostly the lines that it had before."""
+    if len(old) <= 64:
+        return ["=", new]
+    if new.startswith(old):
+        return ["+", new[len(old) :]]
+    lines = old.splitlines(keepends=True)
+    starts = dict(zip(lines, accumulate(map(len, lines), initial=0), strict=False))
+    pieces: list[Any] = []
+    for line in new.splitlines(keepends=True):
+        last = pieces[-1] if pieces else None
+        if type(last) is list and old.startswith(line, last[1]):
+            last[1] += len(line)
+        elif len(line) > 12 and line in starts:
+            pieces.append([starts[line], starts[line] + len(line)])
+        elif type(last) is dict:
+            last["+"].append(line)
+        else:
+            pieces.append({"+": [line]})
+    if not any(type(piece) is list for piece in pieces):
+        return ["=", new]
+    return ["~", *[p if type(p) is list else {"+": "".join(p["+"])} for p in pieces]]
 
 
 def _diff_union(old: Any, new: Any, shape: Union, gaps: Gaps, depth: int) -> Patch | None:

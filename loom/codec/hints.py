@@ -52,7 +52,7 @@ class _Reader:
 
     def read(self, hint: Any, scope: Scope) -> Shape:
         origin, args = get_origin(hint) or hint, get_args(hint)
-        if hint is Any or hint in ("Json", typing.ForwardRef("Json")) or hint == Json:
+        if hint in (Any, Json, "Json", typing.ForwardRef("Json")):
             return JSON
         if isinstance(hint, TypeVar):
             return scope.get(hint, JSON)
@@ -209,6 +209,6 @@ def _converts(cls: Any) -> bool:
 def _unsupported(hint: object) -> CodecError:
     name = hint.__name__ if isinstance(hint, type) else repr(hint)
     return CodecError(
-        f"the type {name} cannot be stored; use an attrs class, a dataclass, a collection or a "
-        "plain value, or keep an id in its place"
+        f"the type {name} cannot be stored; use an attrs class, a dataclass, a collection, a "
+        "plain value or loom.codec.Json, or keep an id in its place"
     )

@@ -1,6 +1,7 @@
 """Applies the patches of `loom.codec.diffing`, to stored data or to a decoded value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from loom.codec.decoding import decode_key, decode_shape
@@ -23,7 +24,7 @@ def patch_data(data: Any, patch: Patch, outer: Any = None) -> Any:
         data += patch[1]
         return data
     if kind == "~":
-        return _join(data, patch[1:], list)
+        return _join(data, patch[1:])
     if kind == "^":
         data = _copied(outer[patch[1]])
         return patch_data(data, patch[2]) if patch[2] else data
@@ -44,7 +45,7 @@ def patch_value(value: Any, patch: Patch, shape: Shape, outer: Any = None) -> An
     if isinstance(patch, dict):
         return _patch_members(value, patch, JSON_OBJECT if shape is JSON else shape, outer)
     if type(value) is str:
-        return value + patch[1]
+        return patch_data(value, patch)
     items = JSON_ARRAY if shape is JSON else shape
     assert isinstance(items, Items)
     if patch[0] == "~":
@@ -72,11 +73,9 @@ def _patch_members(value: Any, patch: dict[str, Any], shape: Shape, outer: Any) 
     return shape.build(members) if isinstance(shape, Record) else members
 
 
-def _join(old: Sequence[Any], pieces: list[Any], read: Callable[[Any], Any]) -> list[Any]:
-    items: list[Any] = []
-    for piece in pieces:
-        items += old[piece[0] : piece[1]] if isinstance(piece, list) else read(piece["+"])
-    return items
+def _join(old: Any, pieces: list[Any], read: Callable[[Any], Any] = lambda data: data) -> Any:
+    parts = [old[p[0] : p[1]] if isinstance(p, list) else read(p["+"]) for p in pieces]
+    return "".join(parts) if type(old) is str else list(chain.from_iterable(parts))
 
 
 def _copied(data: Any) -> Any:

@@ -1,25 +1,21 @@
 """One line of work's view of the state, and how parallel branches' updates are merged."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
-from functools import lru_cache
-from typing import Any, NoReturn
-
-import attrs
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from loom.graph.errors import NodeError, UpdateConflictError, blame
+from loom.graph.marks import Change, Mark, lift, marks_of, sets_outright
+from loom.graph.parts import Path, at, discarded, equal
 
-Change = Callable[[Any], Any]
-
-_ABSENT = object()
+MAX_REPLAYS = 32
+"""Past this many updates in one branch, its saves no longer merge the whole step anew."""
 
 
 def applied(change: Change, state: Any, node: str) -> Any:
     try:
         changed = change(state)
     except Exception as error:
-        failure = blame(node, error)
-        raise failure from failure.__cause__
+        blame(node, error)
     if type(changed) is not type(state):
         found, expected = type(changed).__name__, type(state).__name__
         raise NodeError(node, f"its Update gave a {found}, not a {expected}")
@@ -27,35 +23,45 @@ def applied(change: Change, state: Any, node: str) -> Any:
 
 
 class Branch:
-    """A parallel branch keeps its `changes`, to apply them again after those of its siblings."""
+    """Inside the fans `around` it, a branch keeps its `changes` to apply them after others."""
 
-    __slots__ = ("_memo", "changes", "fan", "node", "state")
+    __slots__ = ("_memo", "around", "changes", "fan", "node", "state")
 
-    def __init__(self, state: Any, node: str | None = None) -> None:
-        self.state = state
-        self.node = node or ""
-        self.changes: list[Change] | None = None if node is None else []
+    def __init__(self, state: Any, node: str = "", around: "tuple[Fan, ...]" = ()) -> None:
+        self.state, self.node, self.around = state, node, around
+        self.changes: list[Change] = []
         self.fan: Fan | None = None
         self._memo = (state, 0, state)
 
     def apply(self, change: Change, node: str) -> None:
         self.state = applied(change, self.state, node)
-        if self.changes is not None:
+        if self.around:
             self.changes.append(change)
+            for fan in self.around:
+                if len(self.changes) > MAX_REPLAYS and fan.unmerged is not None:
+                    fan.unmerged.append((change, node))
+                else:
+                    fan.unmerged = None
+
+    def merge_anew(self) -> None:
+        for fan in self.around:
+            fan.unmerged = None
 
     def current(self) -> Any:
         """The state, with what the branches under way have done so far."""
-        return self.state if self.fan is None else self.fan.merged(self.state)
+        return self.state if self.fan is None else self.fan.merged()
 
     def join(self) -> None:
-        if self.fan is not None:
-            self.state = self.fan.merged(self.state)
-            if self.changes is not None:
-                self.changes.append(self.fan.replayed)
-            self.fan = None
+        """Take on what the fan's branches did, or nothing if they conflict."""
+        fan, self.fan = self.fan, None
+        assert fan is not None
+        self.merge_anew()
+        fan.unmerged = None
+        self.state = fan.merged()
+        if self.around:
+            self.changes.append(fan.replayed)
 
     def replayed(self, state: Any) -> Any:
-        assert self.changes is not None
         start, count, result = self._memo
         if start is not state:
             count, result = 0, state
@@ -66,119 +72,95 @@ class Branch:
 
 
 class Fan:
-    """The branches of one step.
+    """The branches of one step, in the order in which their nodes were added.
 
-    `overwritten` maps each field that a branch set outright, before the step was paused or cut
-    short, to its node. Its Update is gone, and this is what remains to find conflicts by.
+    A step that was cut short goes on from its `marks`: appends go back to the branches that made
+    them. Other changes stay in the state, and their marks serve to find conflicts.
     """
 
-    def __init__(self, branches: Sequence[Branch], overwritten: Mapping[str, str]) -> None:
-        self.branches = branches
-        self.overwritten = overwritten
+    def __init__(self, parent: Branch, nodes: Iterable[str], marks: Iterable[Mark]) -> None:
+        self._undo, redo, self._earlier = lift(parent.state, marks)
+        self._base = self._state = self._lifted(parent.state)
+        self.branches = {node: Branch(self._base, node, (self, *parent.around)) for node in nodes}
+        self.unmerged: list[tuple[Change, str]] | None = None
+        self._marks: list[Mark] | None = None
+        self._marks_alone: dict[str, tuple[object, list[Mark]]] = {}
+        for node, change in redo:
+            self.branches[node].apply(change, node)
 
-    def replayed(self, state: Any) -> Any:
-        for branch in self.branches:
-            state = branch.replayed(state)
+    def _lifted(self, state: Any) -> Any:
+        for cut in self._undo:
+            state = cut(state)
         return state
 
-    def merged(self, base: Any) -> Any:
-        state = base
+    def replayed(self, state: Any) -> Any:
+        return _replayed(self.branches.values(), self._lifted(state))
+
+    def merged(self) -> Any:
+        unmerged, self.unmerged = self.unmerged, None
+        if unmerged is None:
+            self._state, self._marks = self._merged_in_order(), None
+        for change, node in unmerged or ():
+            self._state = applied(change, self._state, node)
+        self.unmerged = []
+        return self._state
+
+    def _merged_in_order(self) -> Any:
+        state = base = self._base
         earlier: list[Branch] = []
-        for branch in self.branches:
+        for branch in self.branches.values():
             alone = branch.current()
-            if alone is base:
-                if not branch.changes:
-                    continue
-            elif self.overwritten:
-                for field in set_outright(branch, base):
-                    if self.overwritten.get(field, branch.node) != branch.node:
-                        raise UpdateConflictError(field, [self.overwritten[field], branch.node])
+            if alone is base and not branch.changes:
+                continue
+            self._check_marks(branch, alone)
             both = alone if state is base else branch.replayed(state)
-            for path in _discarded(base, state, alone, both):
+            for path in discarded(base, state, alone, both):
                 _check_other_order(path, base, earlier, branch, both)
             state = both
             earlier.append(branch)
         return state
 
+    def _check_marks(self, branch: Branch, alone: Any) -> None:
+        for mark in self._earlier:
+            value = at(alone, mark.path)
+            if mark.node != branch.node and not equal(value, at(self._base, mark.path)):
+                nodes = [node for node in self.branches if node in (mark.node, branch.node)]
+                comes_last = mark.outright and nodes[-1] == mark.node
+                if comes_last or sets_outright(branch.replayed, self._base, mark.path, value):
+                    raise UpdateConflictError(mark.path, nodes)
 
-def set_outright(branch: Branch, base: Any) -> Iterator[str]:
-    """The fields that the branch changes without reading them."""
-    own = branch.current()
-    for name, before in (members(base) or {}).items():
-        after = getattr(own, name, before)
-        if not equal(before, after):
-            try:
-                probe = copy(base)
-                object.__setattr__(probe, name, _Unreadable())
-                if equal(getattr(branch.replayed(probe), name), after):
-                    yield name
-            except Exception:
-                continue
+    def marks(self) -> list[Mark]:
+        """The marks of the state that `merged` last gave."""
+        if self._marks is None:
+            marks, ends = list(self._earlier), dict[Path, int]()
+            for branch in self.branches.values():
+                for mark in self._marks_of(branch):
+                    if mark.stop:
+                        start = ends.get(mark.path, mark.start)
+                        stop = ends[mark.path] = start + mark.stop - mark.start
+                        mark = mark._replace(start=start, stop=stop)
+                    marks.append(mark)
+            self._marks = list(dict.fromkeys(marks))
+        return self._marks
 
-
-class _Unreadable:
-    def __repr__(self, *_: object) -> NoReturn:
-        raise TypeError("the update reads this field")
-
-    __bool__ = __eq__ = __hash__ = __repr__
-
-
-def _discarded(base: Any, first: Any, second: Any, both: Any) -> Iterator[tuple[Any, ...]]:
-    """Paths where `both` is just what one side alone gives, though the other made a change."""
-    if first is second or (first is base and both is second) or (second is base and both is first):
-        return
-    parts = [members(value) for value in (base, first, second, both)]
-    if all(part is not None for part in parts) and type(first) is type(second) is type(both):
-        old, a, b, ab = (part or {} for part in parts)
-        for key in dict.fromkeys([*_differing(old, b), *_differing(a, ab)]):
-            values = (part.get(key, _ABSENT) for part in (old, a, b, ab))
-            yield from ((key, *path) for path in _discarded(*values))
-    elif not equal(first, second) and (
-        (equal(both, second) and not equal(first, base))
-        or (equal(both, first) and not equal(second, base))
-    ):
-        yield ()
+    def _marks_of(self, branch: Branch) -> list[Mark]:
+        alone, node = branch.current(), branch.node
+        state, marks = self._marks_alone.get(node, (self._base, []))
+        if state is not alone:
+            marks = list(marks_of(node, branch.replayed, self._base, alone))
+            self._marks_alone[node] = (alone, marks)
+        return marks
 
 
-def _differing(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> list[Any]:
-    changed = [key for key, value in b.items() if a.get(key, _ABSENT) is not value]
-    return changed + [key for key in a if key not in b]
+def _replayed(branches: Iterable[Branch], state: Any) -> Any:
+    for branch in branches:
+        state = branch.replayed(state)
+    return state
 
 
 def _check_other_order(
-    path: tuple[Any, ...], base: Any, earlier: list[Branch], last: Branch, both: Any
+    path: Path, base: Any, earlier: Sequence[Branch], last: Branch, both: Any
 ) -> None:
-    if not equal(_at(Fan(earlier, {}).replayed(last.current()), path), _at(both, path)):
-        rivals = [b.node for b in earlier if not equal(_at(b.current(), path), _at(base, path))]
-        nodes = [*(rivals or [b.node for b in earlier]), last.node]
-        raise UpdateConflictError(".".join(map(str, path)), nodes)
-
-
-def members(value: Any) -> Mapping[Any, Any] | None:
-    """The parts of a dict, an attrs class or a dataclass. None for any other value."""
-    if isinstance(value, dict):
-        return value
-    kind: Any = type(value)
-    names = _field_names(kind)
-    return {name: getattr(value, name, None) for name in names} if names else None
-
-
-@lru_cache(maxsize=512)
-def _field_names(cls: type) -> tuple[str, ...]:
-    fields: Any = (
-        attrs.fields(cls) if attrs.has(cls) else getattr(cls, "__dataclass_fields__", {}).values()
-    )
-    return tuple(field.name for field in fields if field.init)
-
-
-def _at(value: Any, path: tuple[Any, ...]) -> Any:
-    for key in path:
-        value = (members(value) or {}).get(key, _ABSENT)
-    return value
-
-
-def equal(a: Any, b: Any) -> bool:
-    try:
-        return a is b or bool(a == b)
-    except (TypeError, ValueError):  # Arrays, for one, have no single answer.
-        return False
+    if not equal(at(_replayed(earlier, last.current()), path), at(both, path)):
+        rivals = [b for b in earlier if not equal(at(b.current(), path), at(base, path))]
+        raise UpdateConflictError(path, [b.node for b in (*(rivals or earlier), last)])

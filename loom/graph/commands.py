@@ -13,15 +13,21 @@ START: Final = "__start__"
 END: Final = "__end__"
 
 
-@frozen
+@frozen(init=False)
 class Update(Generic[S]):
     """A change to the state. `apply` must be pure, since it may be called more than once."""
 
     apply: Callable[[S], S]
 
+    def __init__(self, apply: Callable[[S], S]) -> None:
+        _set_apply(self, apply)  # Twice as fast as attrs' way, and every step makes one.
+
     def inside(self, subgraph: str) -> "Update[Any]":
         """This update for `resume`, aimed at the state of a paused subgraph, as in "a/b"."""
         return InnerUpdate(self.apply, subgraph)
+
+
+_set_apply = vars(Update)["apply"].__set__
 
 
 @frozen

@@ -1,7 +1,7 @@
 """The errors of building and running a graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from loom.errors import LoomError
 from loom.graph.commands import START
@@ -43,7 +43,8 @@ class StepLimitError(GraphError):
 class UpdateConflictError(GraphError):
     """The order of parallel branches would decide a field's value, and discard a change."""
 
-    def __init__(self, field: str, nodes: Sequence[str]) -> None:
+    def __init__(self, path: Sequence[object], nodes: Sequence[str]) -> None:
+        field = ".".join(map(str, path))
         super().__init__(
             f"The parallel nodes {' and '.join(map(repr, nodes))} both change {field!r}, and one "
             "change would be lost. Give each its own field, or compute the new value from the "
@@ -88,17 +89,15 @@ class CheckpointError(GraphError):
     """A stored thread is damaged, or does not fit this graph. It was left as it is."""
 
 
-def blame(node: str, error: Exception) -> Exception:
-    """What the caller gets for an error raised in `node`."""
+def blame(node: str, error: Exception) -> NoReturn:
+    """Raise what the caller gets for an error in `node`."""
     if isinstance(error, ExceptionGroup):
         own, others = error.split(LoomError)
         if own is not None and others is None:
-            return blame(node, own.exceptions[0])
+            blame(node, own.exceptions[0])
     if not isinstance(error, LoomError):
-        wrapped = NodeError(node, f"{type(error).__name__}: {error}")
-        wrapped.__cause__ = error
-        return wrapped
+        raise NodeError(node, f"{type(error).__name__}: {error}") from error
     note = f"Raised in node {node!r}."
     if not isinstance(error, NodeError) and note not in getattr(error, "__notes__", ()):
         error.add_note(note)
-    return error
+    raise error from error.__cause__

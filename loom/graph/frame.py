@@ -5,8 +5,9 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from loom.graph.branch import Branch
+from loom.graph.branch import Branch, Fan
 from loom.graph.commands import Node
+from loom.graph.marks import Mark
 from loom.graph.snapshot import Location, Pause, Snapshot
 from loom.graph.wiring import Wiring
 
@@ -38,6 +39,7 @@ class Frame:
 
     `branch` is None in a subgraph that works on its parent's state. `entered` is the state that
     any other subgraph began with, until it is stored. `asked` holds the pauses being resumed.
+    While branches run, their `fan` has the marks.
     """
 
     branch: Branch | None
@@ -45,11 +47,12 @@ class Frame:
     next: tuple[str, ...] = ()
     waiting: tuple[str, ...] = ()
     finished: tuple[str, ...] = ()
-    overwritten: dict[str, str] = Factory(dict)
+    marks: list[Mark] = Factory(list)
     paused: dict[str, Pause] = Factory(dict)
     children: dict[str, "Frame"] = Factory(dict)
     entered: object = None
     asked: dict[str, Pause] = Factory(dict)
+    fan: Fan | None = None
 
     @property
     def done(self) -> bool:

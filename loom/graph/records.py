@@ -3,7 +3,7 @@
 A checkpoint is a JSON object. Empty members are left out.
 
     s  steps taken          n  nodes to run        w  joins that wait     f  nodes finished
-    d  the state's patch    p  {node: [id, value]} o  {field: node}       c  {node: the same}
+    d  the state's patch    p  {node: [id, value]} m  [branches' marks]   c  {node: the same}
 
 The patch in a thread's oldest checkpoint sets the whole state. `c` lists every subgraph under way.
 """

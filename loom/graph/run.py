@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from loom import tracing
 from loom.errors import LoomError
-from loom.graph.branch import Branch, Fan, set_outright
+from loom.graph.branch import Branch, Fan, applied
 from loom.graph.commands import START, Interrupt, Update
 from loom.graph.errors import NodeError, StepLimitError, blame
 from loom.graph.frame import Frame, Plan
@@ -91,15 +91,16 @@ class Task:
                 try:
                     command = await (self._call_watched() if watched else nodes[name](branch.state))
                 except Exception as error:
-                    failure = blame(prefix + name, error)
-                    raise failure from failure.__cause__
+                    blame(prefix + name, error)
                 self.node = ""
-                if not self._settle(name, command):
+                if type(command) is Update and not (branch.around or frame.children or frame.asked):
+                    branch.state = applied(command.apply, branch.state, prefix + name)
+                elif not self._settle(name, command):
                     return None if prefix else await run.commit(last=True)
                 try:
                     due = follow(name, branch.state, prefix)
                 except Exception:
-                    await self._keep_finished(name)
+                    await run.commit(self._mark_finished(name))
                     raise
                 if len(due) > 1:
                     due, frame.waiting = plan.wiring.schedule(due)
@@ -160,56 +161,50 @@ class Task:
             pause = Pause(os.urandom(8).hex(), self.prefix + name, interrupt.value)
         self.frame.paused[name] = pause
 
-    async def _keep_finished(self, name: str) -> None:
-        self._mark_finished(name)
-        await self.run.commit(NodeFinished(self.prefix + name, self.frame.step + 1))
-
-    def _mark_finished(self, name: str) -> None:
+    def _mark_finished(self, name: str) -> NodeFinished:
         self.frame.next = tuple([other for other in self.frame.next if other != name])
         self.frame.finished += (name,)
+        return NodeFinished(self.prefix + name, self.frame.step + 1)
+
+    async def _run_as_branch(self, name: str) -> None:
+        self.node = name
+        current_task.set(self)  # In a task of its own, so nothing needs resetting.
+        try:
+            command = await self._call_watched()
+        except Exception as error:
+            blame(self.prefix + name, error)
+        finally:
+            self.node = ""
+        finished = self._mark_finished(name) if self._settle(name, command) else None
+        self.branch.merge_anew()
+        await self.run.commit(finished)
 
     async def _fan_out(self) -> bool:
         """Take a step of several branches. False if one has paused."""
-        frame, branch, wiring = self.frame, self.branch, self.plan.wiring
-        base = branch.state
-        parallel = self.parallel or len(frame.next + frame.finished) > 1
-        forks = {name: Branch(base, self.prefix + name) for name in frame.next}
-        branch.fan = Fan(list(forks.values()), dict(frame.overwritten))
+        frame, branch, wiring, prefix = self.frame, self.branch, self.plan.wiring, self.prefix
+        names = sorted(frame.next + frame.finished, key=wiring.order.__getitem__)
+        fan = frame.fan = branch.fan = Fan(branch, [prefix + name for name in names], frame.marks)
+        parallel = self.parallel or len(names) > 1
 
-        async def run_branch(name: str) -> None:
-            task = Task(self.run, self.plan, frame, forks[name], self.prefix, parallel)
-            task.node = name
-            token = current_task.set(task)
-            try:
-                command = await task._call_watched()
-            except Exception as error:
-                failure = blame(self.prefix + name, error)
-                raise failure from failure.__cause__
-            finally:
-                task.node = ""
-                current_task.reset(token)
-            finished = None
-            if task._settle(name, command):
-                task._mark_finished(name)
-                finished = NodeFinished(self.prefix + name, frame.step + 1)
-                if self.run.journal:
-                    fields = set_outright(forks[name], base)
-                    frame.overwritten |= dict.fromkeys(fields, self.prefix + name)
-            await self.run.commit(finished)
+        def run_branch(name: str) -> Awaitable[None]:
+            task = Task(self.run, self.plan, frame, fan.branches[prefix + name], prefix, parallel)
+            return task._run_as_branch(name)
 
-        start = frame.next, frame.finished, dict(frame.overwritten)
+        start, failed = (frame.next, frame.finished), True
         try:
             await _run_all(run_branch, frame.next, GRACE if self.run.journal else 0)
-            branch.join()
-        except BaseException:
+            failed = False
+        finally:
             # Middleware around a subgraph may go on from here, so the frame must match the state.
+            frame.fan = None
             try:
                 branch.join()
+                frame.marks = fan.marks() if frame.next else []
             except LoomError:
-                frame.next, frame.finished, frame.overwritten = start
+                frame.next, frame.finished = start
                 frame.children.clear()
-                branch.fan = None
-            raise
+                if not failed:
+                    raise
         if frame.next:
             if not self.prefix:
                 await self.run.commit(last=True)
@@ -218,7 +213,7 @@ class Task:
         for name in frame.finished:
             due += wiring.follow(name, branch.state, self.prefix)
         frame.next, frame.waiting = wiring.schedule(due)
-        frame.finished, frame.overwritten = (), {}
+        frame.finished = ()
         frame.step += 1
         await self.run.commit(last=frame.done and not self.prefix)
         return True

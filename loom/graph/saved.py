@@ -1,6 +1,8 @@
 """Frames to checkpoint entries and back, by the state's declared type."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import evolve, frozen
@@ -16,6 +18,7 @@ from loom.graph.branch import Branch
 from loom.graph.checkpointer import Checkpoint
 from loom.graph.errors import CheckpointError
 from loom.graph.frame import Frame, Plan
+from loom.graph.marks import Mark
 from loom.graph.records import MISFIT, Entry, parse, replay
 from loom.graph.snapshot import Location, Pause
 
@@ -56,7 +59,7 @@ class Saved:
             tuple(get("n", ())),
             tuple(get("w", ())),
             tuple(get("f", ())),
-            dict(get("o", ())),
+            [Mark(node, tuple(path), *rest) for node, path, *rest in get("m", ())],
             {
                 name: Pause(pause_id, prefix + name, decode_shape(value, JSON))
                 for name, (pause_id, value) in get("p", {}).items()
@@ -78,8 +81,8 @@ def write(
     plan: Plan, frame: Frame, old: Saved | None, outer: Outer | None = None
 ) -> tuple[Entry, Saved]:
     """The entry that takes storage from `old` to `frame`, and what storage then has."""
-    position = _position(frame)
-    entry, state, shape = dict(position), None, None
+    entry: Entry = {}
+    state, shape = None, None
     if frame.branch is not None:
         state, shape = frame.branch.current(), _shape(plan)
         try:
@@ -95,12 +98,12 @@ def write(
             entry["d"] = patch
         state = detached(state, shape)
         outer = state, shape
-    children = {}
+    position, children = _position(frame), {}
     for name, child in frame.children.items():
         before = old.children.get(name) if old else None
         inner, children[name] = write(plan.subgraphs[name].plan, child, before, outer)
         entry.setdefault("c", {})[name] = inner
-    return entry, Saved(position, state, shape, NO_GAPS, children)
+    return position | entry, Saved(position, state, shape, NO_GAPS, children)
 
 
 def read(
@@ -109,9 +112,10 @@ def read(
     """The head after `checkpoints`, which start at `known` or else at the thread's beginning."""
     if not checkpoints:
         return None
-    size = sum(len(checkpoint.data) for checkpoint in checkpoints)
+    size = sum([len(checkpoint.data) for checkpoint in checkpoints])
     if known is None or checkpoints[0].data:
-        saved = _decoded(plan, thread, replay(thread, checkpoints))
+        with _no_collection():
+            saved = _decoded(plan, thread, replay(thread, checkpoints))
     elif len(checkpoints) == 1:
         return known
     else:
@@ -131,6 +135,18 @@ def read_each(
         yield head
         pair = [checkpoints[index - 1]._replace(data=b""), *checkpoints[index : index + 1]]
         head = read(plan, thread, pair, head)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Loading makes many objects and no cycles, so each full collection would be wasted."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _decoded(
@@ -166,8 +182,9 @@ def _position(frame: Frame) -> Entry:
             paused[name] = [pause.id, JSON.encode(pause.value, 0)]
         except CodecError as error:
             raise error.under(f"The Interrupt of node {pause.node!r}, value") from None
-    parts = (frame.step, frame.next, frame.waiting, frame.finished, dict(frame.overwritten), paused)
-    return {key: part for key, part in zip("snwfop", parts, strict=True) if part}
+    marks = frame.fan.marks() if frame.fan else frame.marks
+    parts = (frame.step, frame.next, frame.waiting, frame.finished, marks, paused)
+    return {key: part for key, part in zip("snwfmp", parts, strict=True) if part}
 
 
 def _shape(plan: Plan) -> Record:

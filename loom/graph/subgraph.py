@@ -1,13 +1,12 @@
 """A graph as a node of another."""
 
-from copy import copy
 from typing import Any
 
-from loom.codec import Log
 from loom.errors import ConfigError
-from loom.graph.branch import Branch, applied, equal, members
+from loom.graph.branch import Branch, applied
 from loom.graph.commands import START, Command, InnerUpdate, Node, Update
 from loom.graph.frame import Frame, Plan, Subgraph
+from loom.graph.parts import ABSENT, appended, at, equal, members, rebuilt
 from loom.graph.run import IN_SUBGRAPH, Task, begin, current_task
 
 
@@ -55,22 +54,26 @@ def _admits(plan: Plan) -> bool:
 
 def answer(plan: Plan, frame: Frame, update: Update[Any]) -> None:
     """Apply `resume`'s update, and pass what it changed on to the subgraphs under way."""
-    branch = frame.branch
+    owner = plan, frame
     for name in update.subgraph.split("/") if isinstance(update, InnerUpdate) else ():
         if name not in frame.children:
-            raise ConfigError(f"The thread is not inside a subgraph named {name!r}.")
+            inside = ", ".join(map(repr, frame.children)) or "none"
+            raise ConfigError(
+                f"The thread is not in a subgraph named {name!r}. It is in: {inside}."
+            )
         plan, frame = plan.subgraphs[name].plan, frame.children[name]
-        branch = frame.branch or branch
+        if frame.branch:
+            owner = plan, frame
+    branch = owner[1].branch
     assert branch is not None
     before = branch.state
     branch.state = applied(update.apply, before, START)
-    _pass_on(plan, frame, before, branch.state)
+    _pass_on(*owner, before, branch.state)
 
 
 def _pass_on(plan: Plan, frame: Frame, before: object, after: object) -> None:
-    for field in list(frame.overwritten):
-        if not equal(getattr(before, field, None), getattr(after, field, None)):
-            del frame.overwritten[field]  # It holds the answer now, not a branch's change.
+    # What the answer has changed is no longer a branch's, and the branches' updates follow it.
+    frame.marks = [m for m in frame.marks if equal(at(before, m.path), at(after, m.path))]
     for name, child in frame.children.items():
         subgraph, old, new = plan.subgraphs[name], before, after
         if subgraph.enter and child.branch:
@@ -86,17 +89,12 @@ def _carried(own: Any, before: Any, after: Any) -> Any:
         return own
     if not type(own) is type(before) is type(after):
         return after
-    if isinstance(own, tuple | list | Log) and not hasattr(own, "_fields"):
-        size = len(before)
-        return own + after[size:] if equal(after[:size], before[:]) else after
+    if not isinstance(own, str) and (items := appended(before, after)):
+        return own + items
     mine, old, new = members(own), members(before), members(after)
     if mine is None or old is None or new is None or equal(own, before):
         return after
-    changed = {key: value for key, value in new.items() if not equal(old.get(key, own), value)}
-    changed = {key: _carried(mine.get(key), old.get(key, own), v) for key, v in changed.items()}
     if isinstance(own, dict):
-        return {key: v for key, v in own.items() if key in new or key not in old} | changed
-    own = copy(own)
-    for key, value in changed.items():
-        object.__setattr__(own, key, value)
-    return own
+        own = {key: part for key, part in own.items() if key in new or key not in old}
+    keys = [key for key in new if not equal(old.get(key, ABSENT), new[key])]
+    return rebuilt(own, {k: _carried(mine.get(k), old.get(k, ABSENT), new[k]) for k in keys})

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import CoroutineType
-from typing import Any
+from typing import Any, NoReturn
 
 from attrs import frozen
 
 from loom.graph.commands import END, START
-from loom.graph.errors import NodeError, blame
+from loom.graph.errors import blame
 
 
 @frozen
@@ -20,6 +20,29 @@ class Edge:
     optional: bool = False
 
 
+class _Routes(dict[Any, tuple[str, ...]]):
+    """For each of an edge's keys, the nodes that it makes due."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        _refuse_async(key)
+        raise LookupError(f"its router chose {key!r}, which is not in {list(self)}")
+
+
+def _exit(edge: Edge) -> tuple[Callable[[Any], Any] | None, _Routes]:
+    routes = _Routes({key: () if to == END else (to,) for key, to in edge.routes.items()})
+    if edge.optional and (predicate := edge.choose):
+        routes[False] = ()
+        return lambda state: bool(_refuse_async(predicate(state))), routes
+    return edge.choose, routes
+
+
+def _refuse_async(answer: object) -> object:
+    if type(answer) is CoroutineType:
+        answer.close()
+        raise TypeError("a predicate or router is a plain function, not async")
+    return answer
+
+
 class Wiring:
     def __init__(self, nodes: Sequence[str], edges: Sequence[Edge]) -> None:
         self.order = {name: index for index, name in enumerate(nodes)}
@@ -29,6 +52,7 @@ class Wiring:
             self.edges.setdefault(edge.source, []).append(edge)
             for target in edge.routes.values():
                 self._sources.setdefault(target, set()).add(edge.source)
+        self._exits = {source: list(map(_exit, leaving)) for source, leaving in self.edges.items()}
         self._distances: dict[tuple[str, frozenset[str]], dict[str, int]] = {}
         self._gates: dict[str, frozenset[str]] = {}
 
@@ -54,22 +78,11 @@ class Wiring:
     def follow(self, source: str, state: object, prefix: str) -> tuple[str, ...]:
         """The nodes that the edges from `source` lead to, for this state."""
         targets: tuple[str, ...] = ()
-        for edge in self.edges[source]:
-            try:
-                key = True if edge.choose is None else edge.choose(state)
-                if type(key) is CoroutineType:
-                    key.close()
-                    raise TypeError("a predicate or router is a plain function, not async")
-                target = edge.routes.get(bool(key) if edge.optional else key)
-            except Exception as error:
-                failure = blame(prefix + source, error)
-                raise failure from failure.__cause__
-            if target is None:
-                if not edge.optional:
-                    problem = f"its router chose {key!r}, which is not in {list(edge.routes)}"
-                    raise NodeError(prefix + source, problem)
-            elif target != END:
-                targets += (target,)
+        try:
+            for choose, routes in self._exits[source]:
+                targets += routes[True if choose is None else choose(state)]
+        except Exception as error:
+            blame(prefix + source, error)
         return targets
 
     def schedule(self, due: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:

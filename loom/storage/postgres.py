@@ -23,7 +23,7 @@ Source: TypeAlias = "str | ConnectionPool[Any] | AsyncConnectionPool[Any]"
 RECONNECT_FOR = 4.0
 
 _WORDS = {
-    "NOW": "CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)",
+    "NOW": "date_part('epoch', clock_timestamp())",
     "SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY",
     "TEXT": 'TEXT COLLATE "C"',
     "BYTES": "BYTEA",

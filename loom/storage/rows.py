@@ -39,8 +39,12 @@ def read_checkpoints(sql: Sql, thread: str, known: Location | None) -> list[Chec
         and rows[-1][0] - rows[0][0] == len(rows) - 1
         and all(r[4] is None or (type(r[4]) is bytes and crc32(r[4]) == r[2]) for r in rows)
     ):
-        raise FormatError(f"Thread {thread!r} is damaged: a checkpoint is missing or altered.")
-    return [Checkpoint(row[0], row[1], row[4] or b"") for row in rows]
+        raise FormatError(
+            f"Thread {thread!r} is damaged: a checkpoint is missing or altered. Restore the "
+            "database from a backup, or delete the thread."
+        )
+    make = tuple.__new__  # Three times as fast as the class's own, for a row each step.
+    return [make(Checkpoint, (row[0], row[1], row[4] or b"")) for row in rows]
 
 
 def delete_threads(sql: Sql, ids: Iterable[int]) -> None:

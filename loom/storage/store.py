@@ -112,14 +112,15 @@ class Store:
                 start = {**last, "key": last["key"] + b"\0"}
         values = {**start, "end": end, "limit": limit}
         rows = await self._workers.query("", _SEARCH, values)
+        parsed = json.loads(b"[%s]" % b",".join([b"[%s%s]" % (row[0], row[2]) for row in rows]))
         return [
             Item(
-                tuple(json.loads(b"[%s]" % namespace[:-1])),
+                tuple(namespace),
                 key.decode("utf-8", "surrogatepass"),
-                decode(json.loads(value), type),
+                decode(value, type),
                 None if expires is None else datetime.fromtimestamp(expires, UTC),
             )
-            for namespace, key, value, expires in rows
+            for (*namespace, value), (_, key, _, expires) in zip(parsed, rows, strict=True)
         ]
 
     async def delete(self, namespace: Sequence[str], key: str) -> bool:

@@ -8,7 +8,6 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import anyio
-from anyio.from_thread import run_sync
 from anyio.lowlevel import EventLoopToken, current_token
 
 from loom.storage.driver import Driver, Sql
@@ -104,7 +103,7 @@ class Workers:
                 loops.setdefault(job.token, []).append(job)
             for token, theirs in loops.items():
                 with suppress(RuntimeError):  # Their event loop has ended.
-                    run_sync(_wake, theirs, token=token)
+                    _call_soon(token)(_wake, theirs)
             del jobs[:count]
         return taken[-1] is not None
 
@@ -133,6 +132,12 @@ class Workers:
                 for job in jobs:
                     self._transact([job])
         return len(jobs)
+
+
+def _call_soon(token: EventLoopToken) -> Callable[..., object]:
+    """anyio's own way waits for the call to end, which costs each job two more thread switches."""
+    loop: Any = token.native_token
+    return getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # type: ignore[no-any-return]
 
 
 def _wake(jobs: list[_Job]) -> None:

@@ -33,7 +33,8 @@ class Sample:
 
 small = st.integers(0, 3)
 numbers = st.sampled_from([0, 0.0, -0.0, False, 1, 1.0, True])
-texts = st.sampled_from(["", "a", "a" * 70, "a" * 70 + "b"])
+lines = st.lists(st.sampled_from(["a", "\n", "b" * 40 + "\n", "\ud800" * 40 + "\r\n", "\udc00"]))
+texts = st.sampled_from(["", "a", "a" * 70, "a" * 70 + "b"]) | lines.map("".join)
 keys = st.sampled_from(["a", "b", "$tuple", "$dict"])
 notes = st.builds(Note, texts, st.lists(texts, max_size=2))
 FIELDS = {
@@ -80,6 +81,14 @@ def test_items_that_stay_are_not_written_again():
         patch = dumps(diff(old, (*new, User("new")), shape_of(tuple[Message, ...])))
         assert b"message" not in patch
         assert patch.count(b"new") == 1
+
+
+def test_lines_that_stay_in_a_text_are_not_written_again():
+    old = "".join(f"m{index} user: message\n" for index in range(50))
+    new = "Heading\n" + old.replace("m7 user: message\n", "") + "more"
+    patch = diff(old, new, shape_of(str))
+    assert b"message" not in dumps(patch)
+    assert patch_data(old, patch) == patch_value(old, patch, shape_of(str)) == new
 
 
 def test_a_change_made_in_place_is_seen():

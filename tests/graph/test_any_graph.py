@@ -68,5 +68,5 @@ async def test_every_update_counts_once_and_storage_agrees(db, seed):
             await db.checkpointer.prune_checkpoints("t", keep=2)
         with suppress(NodeError):
             assert await graph.resume("t") == await graph.load("t")
-    assert sorted(snapshot.state.log) == sorted(maker.entries)
+    assert list(snapshot.state.log) == maker.entries
     assert len(maker.finished) == len(set(maker.finished))

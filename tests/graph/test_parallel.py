@@ -215,3 +215,102 @@ async def test_a_node_can_tell_that_it_is_in_a_branch(db):
     graph = fan(db, a=returns(None), b=chain(inner=tells))
     await graph.execute(State(), thread="t")
     assert (await graph.resume("t", put(answer="x"))).state.log == ("True",)
+
+
+def once_answered(update):
+    async def node(state):
+        return update if state.answer else Interrupt()
+
+    return node
+
+
+async def outcome(run):
+    try:
+        return (await run).state
+    except UpdateConflictError as error:
+        return error.field, error.nodes
+
+
+def if_new(entry):
+    return Update(lambda s: s if entry in s.log else evolve(s, log=(*s.log, entry)))
+
+
+def in_order(entry):
+    return Update(lambda s: evolve(s, log=tuple(sorted((*s.log, entry)))))
+
+
+@pytest.mark.parametrize("paused", ["a", "b"])
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        (add("a"), add("b")),
+        (add("a"), put(log=("b",))),
+        (if_new("x"), if_new("x")),
+        (in_order("z"), in_order("y")),
+        (plus(1), put(count=7)),
+        (put(count=1), put(count=2)),
+        (entry("k", 1), entry("k", 2)),
+        (entry("a", 1), entry("b", 2)),
+        (entry("a", 1), put(table={"b": 2})),
+    ],
+)
+async def test_a_pause_does_not_change_how_a_step_ends(db, paused, first, last):
+    updates = {"a": first, "b": last}
+    nodes = {name: returns(update) for name, update in updates.items()}
+    expected = await outcome(fan(**nodes).execute(State(answer="yes")))
+    graph = fan(db, **nodes | {paused: once_answered(updates[paused])})
+    await graph.execute(State(), thread="t")
+    db.checkpointer.cache.discard("t")
+    found = await outcome(graph.resume("t", put(answer="yes")))
+    assert found == expected or found[1] == expected[1] == ("a", "b")
+
+
+async def test_appends_keep_node_order_over_saves_failures_and_several_pauses(db):
+    async def slow(state):
+        name = runtime().node
+        if not state.log[1:]:
+            await runtime().save(add(f"{name}1"))
+            raise OSError
+        assert state.log == ("start", f"{name}1")
+        return add(f"{name}2") if name in (state.answer or "") else Interrupt()
+
+    graph = fan(db, a=slow, b=logs_itself, c=slow, d=logs_itself)
+    with pytest.raises(NodeError):
+        await graph.execute(State(("start",)), thread="t")
+    paused = await graph.resume("t", put(answer="c"))
+    assert paused.state.log == ("start", "a1", "b", "c1", "c2", "d")
+    db.checkpointer.cache.discard("t")
+    done = await graph.resume("t", put(answer="a"))
+    assert done.state.log == ("start", "a1", "a2", "b", "c1", "c2", "d")
+
+
+async def test_a_branch_follows_an_answer_that_appends(db):
+    async def replies(state):
+        return add("a") if state.log[-1:] == ("yes",) else Interrupt(update=add("ok?"))
+
+    graph = fan(db, a=replies, b=logs_itself)
+    await graph.execute(State(), thread="t")
+    assert (await graph.resume("t", add("yes"))).state.log == ("ok?", "b", "yes", "a")
+
+
+async def test_many_saves_in_branches_are_applied_a_few_times_each(db):
+    applications = 0
+
+    def noting(entry):
+        def apply(state):
+            nonlocal applications
+            applications += 1
+            return add(entry).apply(state)
+
+        return Update(apply)
+
+    async def saver(state):
+        for index in range(1000):
+            await runtime().save(noting(repr((runtime().node, index))))
+        stored = (await graph.load("t")).state.log
+        assert set(runtime().state.log) <= set(stored)
+
+    graph = fan(db, a=saver, b=saver)
+    done = await graph.execute(State(), thread="t")
+    assert done.state.log == tuple(repr((name, i)) for name in "ab" for i in range(1000))
+    assert applications < 10 * 2000

@@ -78,7 +78,7 @@ async def test_nested_parallel_subgraphs_pause_and_resume_without_repeats(db):
     db.checkpointer.cache.discard("t")
     assert await graph.load("t") == paused
     done = await graph.resume("t", put(answer="yes"))
-    assert done.state == State(("p/a", "p/b/c", "q/d", "yes"), 7, "yes")
+    assert done.state == State(("p/a", "p/b/c", "yes", "q/d"), 7, "yes")
 
 
 async def test_retry_around_a_subgraph_goes_on_from_the_failure(db):
