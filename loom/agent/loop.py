@@ -57,6 +57,7 @@ class Loop:
         apart: Log[Message] | None = Log() if self.runtime.parallel else None
         self.progress = progress or Progress(len(shared.messages), apart=apart)
         self.shared = shared
+        self.at_start = state.conversation  # as compacted before a parallel branch added to it
         self.seen = self.scope.open(shared, self.progress.start, node.inherited(state))
         self.ledger: Ledger | None = None
         if any(tool.cache for tool in self.scope.tools):
@@ -96,6 +97,8 @@ class Loop:
             reply = await call_model(model, window, scope.tools)
             self.scope = tighter
         self.seen = seen
+        if not (self.progress.apart or scope.is_private):
+            self.at_start = seen
         return reply
 
     async def _run_calls(self, calls: Sequence[ToolCall]) -> JsonObject | None:
@@ -180,9 +183,10 @@ class Loop:
         if self.ledger is not None:
             self.ledger = self.ledger.add(*messages)
         apart = self.progress.apart
-        if self.scope.name == "scoped" or apart is not None:
+        if self.scope.is_private or apart is not None:
             # Other nodes will see these after a prefix that they were not written after.
-            messages = tuple(map(after_changed_prefix, messages))
+            trust = self.scope.name == "full"
+            messages = tuple(after_changed_prefix(m, trust_fingerprints=trust) for m in messages)
         if apart is not None:
             self.progress = evolve(self.progress, apart=apart.extended(messages))
         if not self.scope.is_private:
@@ -202,10 +206,13 @@ class Loop:
         self.state = await self.runtime.save(Update(apply))
 
     def _finish(self, answer: str) -> Update[AgentState]:
-        name, apart, shared = self.runtime.node, self.progress.apart, self.shared
+        name, apart = self.runtime.node, self.progress.apart
+        shared, at_start = self.shared, self.at_start
 
         def apply(state: AgentState) -> AgentState:
-            conversation = shared if apart is None else state.conversation.append(*apart)
+            conversation = shared
+            if apart is not None:
+                conversation = state.conversation.compacted_as(at_start).append(*apart)
             return evolve(
                 state,
                 conversation=conversation,

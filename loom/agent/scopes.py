@@ -10,7 +10,6 @@ from loom.message import BudgetError, Message, User, count_tokens
 from loom.message.clip import clip
 from loom.message.history import find_request, instructions_end
 from loom.message.thinking import after_changed_prefix
-from loom.message.trim import held_units
 from loom.tool import Tool
 
 ContextScope: TypeAlias = Literal["compact", "ledger", "scoped", "full"]
@@ -34,8 +33,8 @@ class Scope:
             return shared
         log = shared.messages
         if self.name == "full":
-            moved = shared.view.layout.cut > 0
-            whole = Conversation(map(after_changed_prefix, log) if moved else log)
+            # Other nodes or instructions may have come before the earlier replies.
+            whole = Conversation(after_changed_prefix(m, trust_fingerprints=True) for m in log)
             return whole.remember(**shared.facts)
         own = Conversation(_fixed_part(shared)).remember(**shared.facts)
         if inherited is not None:
@@ -43,8 +42,7 @@ class Scope:
             # first, unpinned, to leave the window and stay within reach of recall.
             note, memory = User(inherited, note="context", pinned=True), self.memory
             room = (memory.budget - self.least(own)) * 2 // 3
-            hint = f"; recall m{len(own.messages)}"
-            shown = clip(note, room, memory.token_counter, hint=hint)
+            shown = clip(note, room, memory.token_counter, reference=f"m{len(own.messages)}")
             whole_note = () if shown is note else (evolve(note, pinned=False),)
             own = own.append(*whole_note, *filter(None, [shown]))
         return own.append(*log[start:])
@@ -84,11 +82,7 @@ class Scope:
 
 def _fixed_part(shared: Conversation) -> list[Message]:
     """The stored instructions, the pins and the request."""
-    window = Conversation(shared.messages, view=shared.view).window
-    first = instructions_end(window)
-    units = held_units(window, first)
-    if (request := find_request(window)) is not None:
-        units[request] = (window[request],)
-    held = [m for start in sorted(units) for m in units[start]]
-    kept = [m for m in held if getattr(m, "note", None) not in ("digest", "summary")]
-    return [*window[:first], *map(after_changed_prefix, kept)]
+    log, pins = shared.messages, shared.pins
+    at = find_request(log)
+    request = [] if at is None or any(pin is log[at] for pin in pins) else [log[at]]
+    return [*log[: instructions_end(log)], *map(after_changed_prefix, pins), *request]

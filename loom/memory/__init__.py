@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from loom.lazy import lazy_exports
-from loom.memory.errors import ConversationFormatError, SummaryError
+from loom.memory.errors import ConversationFormatError, SummaryError, SummaryRefusedError
 from loom.message import BudgetError
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ __all__ = [
     "SummarizerConfig",
     "Summary",
     "SummaryError",
+    "SummaryRefusedError",
     "Tools",
     "Trigger",
     "TriggerContext",

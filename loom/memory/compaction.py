@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from attrs import evolve
 
 from loom.memory.digest import Digest
-from loom.memory.excerpt import find_terms, one_line
+from loom.memory.excerpt import one_line
 from loom.memory.frame import Frame
 from loom.memory.ledger import reference
 from loom.memory.shrink import Shrinker
 from loom.memory.summary import Summary
+from loom.memory.terms import find_terms
 from loom.memory.view import Layout, late_result_note, shown_unit
 from loom.message import Assistant, BudgetError, Message, TokenCounter, ToolResult, count_tokens
 from loom.message.clip import clip_together, full_text
@@ -146,8 +147,8 @@ class Compaction:
         most = int(room * _MOST_DIGEST_SHARE)
         shrinker = self.shrinker(self.advanced(summary, most), most)
         share = max(room * _DIGEST_SHARE, _USEFUL_DIGEST)
-        # Short values are what a ledger is for, so they may widen it.
-        share = scale * min(max(share, share / 3 + shrinker.values_cost), room / 2)
+        # What a model could not guess may widen it.
+        share = scale * min(max(share, share / 3 + shrinker.unguessable), room / 2)
         if kept := shrinker.digest.summary:
             share = min(share + estimate_tokens(kept.render()), most)
         share = max(int(share), min(2 * self.cost("…"), room))
@@ -202,22 +203,26 @@ class Compaction:
         return sum(self._size(start) for start in starts if start not in self.held)
 
     def _unseen(self, recent: list[int]) -> list[int]:
-        """The newest unit, and all since the last reply if that reply made calls."""
-        for index in range(len(recent) - 1, -1, -1):
-            head = self.log[recent[index]]
+        """The newest unit, and all from the first result that no reply has followed."""
+        first = len(recent) - 1
+        for index in range(first, -1, -1):
+            head, last = self.log[recent[index]], self.log[self.units[recent[index]][-1]]
+            if type(last) is ToolResult:
+                first = index
             if type(head) is Assistant and not is_empty(head):
-                if head.tool_calls:
-                    return recent[index:]
                 break
-        return recent[-1:]
+        return recent[first:]
 
     def _clip(self, starts: list[int], tokens: int) -> bool:
         """Clip these units to `tokens`, and say whether that was possible."""
         places = self.places(start for start in starts if start not in self.held)
         originals = self._messages(places)
         mending = max(self._extra(starts) - count_tokens(originals, self.counter), 0)
-        hints = [f"; recall {reference(self.before.number(place))}" for place in places]
-        fitted = clip_together(originals, tokens - mending, self.counter, hints=hints) or originals
+        references = [reference(self.before.number(place)) for place in places]
+        fitted = (
+            clip_together(originals, tokens - mending, self.counter, references=references)
+            or originals
+        )
         self.clipped = {p: m for p, m in zip(places, fitted, strict=True) if m is not self.log[p]}
         if self._extra(starts) > tokens:
             self.clipped = {}

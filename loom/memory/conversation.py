@@ -14,7 +14,7 @@ from loom.memory.frame import Frame
 from loom.memory.recall import REFERENCE, search
 from loom.memory.view import LastFit, Layout, View, Window
 from loom.message import Message
-from loom.message.history import exchange_start
+from loom.message.history import exchange_start, mend, unit_end
 
 _FORMAT, _VERSION = "loom.conversation", 1
 
@@ -42,6 +42,7 @@ class Conversation:
     view: View = field(default=View(), kw_only=True)
     _frame: Frame | None = field(default=None, init=False, eq=False)
     _window: Window | None = field(default=None, init=False, eq=False)
+    _pins: tuple[int, tuple[int, ...]] = field(default=(0, ()), init=False, eq=False)
     _trailing: Layout | None = field(default=None, init=False, eq=False)  # of `ledger_last`
 
     @property
@@ -54,6 +55,19 @@ class Conversation:
         """What `remember` was given, and what a summarizer has extracted."""
         layout = self.view.layout
         return {**(layout.summary.facts if layout.summary else {}), **layout.facts}
+
+    @property
+    def pins(self) -> tuple[Message, ...]:
+        """The pinned messages whose pins stand, each with the rest of its exchange."""
+        log, layout = self.messages, self.view.layout
+        searched, places = self._pins
+        places += tuple(i for i, message in enumerate(log[searched:], searched) if message.pinned)
+        object.__setattr__(self, "_pins", (len(log), places))
+        first = layout.first(log)
+        standing = [place for place in places if place >= first and place not in layout.unpinned]
+        starts = dict.fromkeys(exchange_start(log, place) for place in standing)
+        shown = [start for start in starts if start >= layout.cut or start in layout.kept]
+        return tuple(m for at in shown for m in mend(log[at : unit_end(log, at)], live=False)[0])
 
     def append(self, *messages: Message) -> "Conversation":
         return self._derive(self.messages.extended(_checked(messages)), self.view, self._frame)
@@ -76,6 +90,17 @@ class Conversation:
         lifted = [place for place in pins if not messages or log[place] in messages]
         return self._with(evolve(layout, unpinned=tuple(sorted({*layout.unpinned, *lifted}))))
 
+    def compacted_as(self, earlier: "Conversation") -> "Conversation":
+        """With the compaction of a copy that this log grew from, if that has got further."""
+        ours, theirs = self.view.layout, earlier.view.layout
+        if (theirs.cut, theirs.shown) <= (
+            ours.cut,
+            ours.shown,
+        ) or ours.forgotten != theirs.forgotten:
+            return self
+        layout = evolve(theirs, facts=ours.facts, changed=len(self.messages))
+        return self._derive(self.messages, View(layout), None)
+
     def recall(self, query: str, *, limit: int = 10) -> tuple[Message, ...]:
         """Original messages by words, an identifier or a reference such as "m12", best first."""
         return tuple(message for _, message in self.find(query, limit=limit))
@@ -87,6 +112,8 @@ class Conversation:
         place = layout.place(int(named[1])) if named else None
         if place is not None and place < len(log):
             places = list(dict.fromkeys((place, exchange_start(log, place))))[:limit]
+        elif named and int(named[1]) < layout.number(len(log)):
+            places = []  # It was forgotten.
         else:
             places = search(log, query, limit)
         return [(layout.number(place), log[place]) for place in places]
@@ -165,6 +192,7 @@ class Conversation:
         assign(derived, "messages", log)
         assign(derived, "view", view)
         assign(derived, "_frame", frame)
+        assign(derived, "_pins", self._pins if len(log) >= len(self.messages) else (0, ()))
         assign(derived, "_window", self._window if same else None)
         assign(derived, "_trailing", self._trailing if same else None)
         return derived

@@ -5,18 +5,19 @@ from typing import TypeAlias
 
 from attrs import evolve, frozen
 
-from loom.memory.excerpt import SCANNED, Kind, Term, find_terms, one_line, unquoted
+from loom.memory.excerpt import SCANNED, one_line, unquoted
 from loom.memory.ledger import Ledger, Line, Tools, collapse, reference, render_lines
 from loom.memory.summary import Summary
+from loom.memory.terms import find_terms
 from loom.message import Assistant, Message, ToolResult
 from loom.message.clip import full_text
 
-Mention: TypeAlias = tuple[str, int, float]
-"""An identifier, the number of the newest message that held it, and the weight of all that did."""
+Mention: TypeAlias = tuple[str, int, float, bool]
+"""An identifier, the newest message that held it, the weight of all that did, and if a call did."""
 
 _USED_IN_A_CALL = 2.0
 _PATH = 2.0
-_WEAK = 0.06  # a name, or a short number with no field, against an identifier
+_WEAK = 0.06
 
 
 @frozen
@@ -26,6 +27,11 @@ class Remark:
     number: int
     speaker: str
     text: str
+
+    @property
+    def directs(self) -> bool:
+        """Whether it tells the model what to do."""
+        return self.speaker in ("user", "system")
 
 
 @frozen
@@ -61,31 +67,36 @@ class Digest:
 
     def note_identifiers(self, messages: Sequence[tuple[int, Message]], most: int) -> "Digest":
         """This digest with the identifiers in the newest `most` characters of `messages`."""
-        known = {text: (number, weight) for text, number, weight in self.mentions}
+        known = {mention[0]: mention for mention in self.mentions}
         most += SCANNED
         for number, message in reversed(messages):
             if type(message) is Assistant:
-                weight = _USED_IN_A_CALL
                 text = unquoted(" ".join(call.args_json[:SCANNED] for call in message.tool_calls))
+                text = " ".join(text.split())
             else:
-                weight, text = 1.0, one_line(full_text(message))
-            terms = [term for term in find_terms(text) if term.kind is not Kind.VALUE]
+                text = one_line(full_text(message))
+            terms, quoting = find_terms(text), type(message) is Assistant
             # One of a few is likelier to be wanted than one of hundreds.
-            weight /= max(len(terms), 1) ** 0.25
-            for term in terms:
-                newest, total = known.get(term.text, (number, 0.0))
-                known[term.text] = (max(newest, number), round(total + weight * _strength(term), 3))
+            weight = (_USED_IN_A_CALL if quoting else 1) / max(len(terms), 1) ** 0.25
+            for word, weak in terms:
+                _, newest, total, used = known.get(word, (word, number, 0.0, False))
+                total += weight * (_WEAK if weak else _PATH if "/" in word else 1)
+                used = used or (quoting and not weak)
+                known[word] = word, max(newest, number), round(total, 3), used
             if (most := most - len(text)) < 0:
                 break
-        return evolve(self, mentions=tuple((text, *seen) for text, seen in known.items()))
+        return evolve(self, mentions=tuple(known.values()))
 
     def render_history(self) -> list[str]:
+        # Nothing quoted may start a line, or it could pass for the user's words.
         lines = []
         if self.summary and (text := self.summary.render()):
-            lines += ["Summary, written by a model:", text]
+            lines += ["Summary, written by a model:", *(f"  {line}" for line in text.splitlines())]
         if self.remarks:
             lines.append("Said earlier:")
-            lines += [f"{reference(r.number)} {r.speaker}: {r.text}" for r in self.remarks]
+            lines += [
+                f"{reference(r.number)} {r.speaker}: {_unbroken(r.text)}" for r in self.remarks
+            ]
         if self.left_out:
             lines.append(f"({self.left_out} earlier calls and remarks are left out.)")
         if self.loose:
@@ -98,14 +109,11 @@ class Digest:
         return "\n".join([*self.render_history(), *heading, *calls])
 
 
+def _unbroken(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
 def _speaker(message: Message) -> str:
     if type(message) is Assistant and message.tool_calls:
         return "assistant, at work"
     return getattr(message, "note", None) or message.role.value
-
-
-def _strength(term: Term) -> float:
-    text = term.text
-    if term.kind is Kind.NAME or (text[0].isdigit() and len(text) < 6 and not term.field):
-        return _WEAK
-    return _PATH if "/" in text else 1.0

@@ -1,40 +1,18 @@
-"""Finding what a later step is likely to need of a text: identifiers, figures and field names."""
+"""Short forms of a text, on one line. Every cut is marked with an ellipsis."""
 
 import json
 import re
-from enum import IntEnum
-from functools import lru_cache
-from typing import NamedTuple
+from itertools import groupby
 
 SCANNED = 80_000  # characters read of a huge text, from its two ends
-_JSON_ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\[nrt"\\/]')
-_WORD = re.compile(
-    r"""
-    ( (?:\.{1,2}/|\.(?=\w)|-(?=\d)|[\w$€£\#/~@]) [\w./@+~-]*    # a word, a figure or a path
-      (?::[\d/][\w./@+~:?=&%-]*)? )                           # the rest of a time or a URL
-    ( ["']:\t? | :\t | = )?                                   # what makes it a field's name
-    """,
-    re.VERBOSE,
-)
-_FIGURE = re.compile(r"[$€£#-]?(\d{1,3}|\d+\.\d+)")
-_IDENTIFIER = re.compile(r"\d|\w[@_]\w|/\w")
-_NUMBERED = re.compile(r"\d\d|/")
-_NAME = re.compile(r"\w\.\w\w|[a-z][A-Z]|\w-\w|^[A-Z]{3}")
 _JSON_STRING = re.compile(r'"([^"\\]*(?:\\.[^"\\]*)*)"?(: ?)?')
-_LONGEST_TERM = 200
+# Half of a surrogate pair stays an escape, since it could not be sent as a character.
+_JSON_ESCAPE = re.compile(
+    r'\\ud[89ab]\w\w\\ud[c-f]\w\w|\\u(?!d[89a-f])[0-9a-f]{4}|(?-i:\\[nrt"\\/])', re.IGNORECASE
+)
+_TELLING = re.compile(r"\d|\w[@_/\\]\w")
+_FIELD_LINE = re.compile(r"\w(: |=)\S")
 _SHORT_STRING, _OPENING, _EXCERPT = 60, 100, 480  # characters
-
-
-class Kind(IntEnum):
-    IDENTIFIER = 0  # HAT170, src/app.py, max_retries
-    NAME = 1  # parseArgs, dual-band, a field's name
-    VALUE = 2  # a figure, or a plain word after a field's name
-
-
-class Term(NamedTuple):
-    text: str
-    field: str
-    kind: Kind
 
 
 def one_line(text: str) -> str:
@@ -52,83 +30,60 @@ def unquoted(json_text: str, longest: int | None = None) -> str:
     def plain(string: re.Match[str]) -> str:
         text = string[1]
         if "\\" in text:
-            text = _JSON_ESCAPE.sub(lambda e: json.loads(f'"{e[0]}"'), text).replace('"', "'")
+            text = _JSON_ESCAPE.sub(_unescape, text).replace('"', "'")
         if len(text) > _SHORT_STRING and " " in text:
             text = f'"{opening(text, longest or len(text))}"'
         return f"{text}: " if string[2] else text
 
-    return _JSON_STRING.sub(plain, json_text)
+    return _JSON_STRING.sub(plain, json_text.replace(',"', ', "'))
 
 
 def opening(text: str, size: int) -> str:
     """The first `size` characters of `text` or fewer, cut between words where it has any."""
-    if len(text) <= size:
+    if len(text) <= size + 2:
         return text
     gap = text.rfind(" ", size // 2, size + 1)
-    return text[: gap if gap > 0 else size] + " …"
+    return text[: gap if gap > 0 else size].removesuffix(" …") + " …"
 
 
-def find_terms(text: str) -> list[Term]:
-    """The distinct terms of `text`, in order."""
-    # A field's name and its value stay in one chunk. Most chunks have been met before.
-    chunks = dict.fromkeys(text.replace(": ", ":\t").replace(",", " ").split(" "))
-    found: dict[object, Term] = {}
-    for chunk in chunks:
-        for term in _short_chunk_terms(chunk) if len(chunk) < 100 else _chunk_terms(chunk):
-            found.setdefault(term if term.kind is _VALUE else term.text, term)
-    return list(found.values())
-
-
-def _chunk_terms(chunk: str) -> tuple[Term, ...]:
-    terms: list[Term] = []
-    label, label_end = "", -3
-    for match in _WORD.finditer(chunk):
-        word = match[1].rstrip(".-")
-        field = label if match.start() - label_end <= 2 else ""
-        label = ""
-        if match[2] and word[:1].isalpha():
-            label, label_end, field = word, match.end(), ""
-            kind = Kind.IDENTIFIER if _NUMBERED.search(word) else Kind.NAME
-        elif word.isalpha() and word.islower():
-            if not field:
-                continue
-            kind = Kind.VALUE
-        elif _FIGURE.fullmatch(word):
-            kind = Kind.VALUE
-        elif len(word) > 2 and _IDENTIFIER.search(word):
-            kind = Kind.IDENTIFIER
-        elif _NAME.search(word):
-            kind = Kind.NAME
-        elif field:
-            kind = Kind.VALUE
-        else:
-            continue
-        if len(word) <= _LONGEST_TERM and not (match[2] and word.isalpha() and word.islower()):
-            # A field's name is a term of its own only until it has a value to stand with.
-            if terms and terms[-1] == (field, "", Kind.NAME):
-                terms.pop()
-            terms.append(Term(word, field, kind))
-    return tuple(terms)
-
-
-_short_chunk_terms = lru_cache(maxsize=4096)(_chunk_terms)
-_VALUE = Kind.VALUE
+def both_ends(text: str, size: int) -> str:
+    """As `opening`, but with a third for the end, where a request often has its point."""
+    if len(text) <= size + 4:
+        return text
+    end = text[-(size // 3) :]
+    return f"{opening(text, size - len(end))} {end.partition(' ')[2] or end}"
 
 
 def excerpt(text: str) -> str:
-    """A short form of a result. JSON keeps its fields and loses its long strings. Other text keeps
-    its opening, then its identifiers and figures."""
+    """JSON keeps its fields and loses its long strings. Other text keeps its opening, its short
+    `field: value` lines, and its words that hold identifiers or figures."""
+    text = text[: 20 * _EXCERPT]
     if _is_json(text):
-        fields = unquoted(text[: 50 * _EXCERPT], _SHORT_STRING // 2)
-        return opening(" ".join(fields.split()), _EXCERPT)
-    line = one_line(text[: 50 * _EXCERPT])
-    lead = opening(line, _OPENING)
-    terms = [
-        f"{field}={word}" if field else word
-        for word, field, kind in find_terms(line)
-        if (field or kind is not Kind.NAME) and word not in lead
-    ]
-    return opening(" ".join([lead, *terms]), _EXCERPT // 2)
+        return opening(" ".join(unquoted(text, _SHORT_STRING // 2).split()), _EXCERPT)
+    words: list[str] = []
+    wanted: list[bool] = []
+    length = 0
+    for line in text.splitlines():
+        whole = len(line) <= _SHORT_STRING and _FIELD_LINE.search(line) is not None
+        for word in line.split():
+            telling = not word.isalpha() and _TELLING.search(word) is not None
+            if telling and words and words[-1].endswith(":"):
+                wanted[-1] = True
+            words.append(word)
+            wanted.append(whole or telling or length < _OPENING)
+            length += len(word) + 1 if wanted[-1] else 0
+        if length > _EXCERPT:
+            break
+    runs = groupby(zip(wanted, words, strict=True), key=lambda pair: pair[0])
+    parts = [" ".join(word for _, word in run) if kept else "…" for kept, run in runs]
+    return opening(" ".join(parts), _EXCERPT // 2)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    try:
+        return str(json.loads(f'"{escape[0]}"'))
+    except ValueError:
+        return escape[0]
 
 
 def _is_json(text: str) -> bool:

@@ -40,7 +40,7 @@ class LedgerEntry:
 
 @frozen
 class Line:
-    """A call and its result as text, which a digest may shorten. None leaves the result out.
+    """A call and its result as text, which a digest may shorten.
 
     `key` and `outcome` are hashes of the two as they were, by which repeats are known.
     """
@@ -49,7 +49,7 @@ class Line:
     key: str
     outcome: str
     call: str
-    result: str | None
+    result: str
     is_error: bool
     read_only: bool
     count: int
@@ -76,14 +76,13 @@ def render_lines(lines: Iterable[Line], last_change: int, *, references: bool) -
         text = newest.call
         if references:
             text = f"{reference(newest.number)} {text}"
-        if outcome := _outcome(newest):
-            text += f" = {outcome}"
+        text += f" = {_outcome(newest)}"
         if earlier or newest.count > 1:
             text += f" [{newest.count + sum(line.count for line in earlier)} calls]"
         if earlier:
-            outcomes = [_outcome(line) or reference(line.number) for line in reversed(earlier)]
+            outcomes = [_outcome(line) for line in reversed(earlier)]
             text += f" [earlier: {' | '.join(outcomes)}]"
-        if newest.read_only and newest.number < last_change and newest.result is not None:
+        if newest.read_only and newest.number < last_change and newest.result != "…":
             text += " [may be outdated]"
         rendered.append(text)
     return rendered
@@ -91,8 +90,8 @@ def render_lines(lines: Iterable[Line], last_change: int, *, references: bool) -
 
 def _outcome(line: Line) -> str:
     # Tool output must not be able to start a line of its own.
-    text = "" if line.result is None else "\\n".join(line.result.splitlines()) or "(empty)"
-    return f"ERROR {text}".rstrip() if line.is_error else text
+    text = "\\n".join(line.result.splitlines()) or "(empty)"
+    return f"ERROR {text}" if line.is_error else text
 
 
 @frozen

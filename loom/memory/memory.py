@@ -6,20 +6,21 @@ from attrs import evolve, field, frozen
 
 from loom import tracing
 from loom.errors import ConfigError
+from loom.memory.backlog import catch_up
 from loom.memory.compaction import Compaction
 from loom.memory.conversation import Conversation
 from loom.memory.frame import Frame
 from loom.memory.ledger import Tools
 from loom.memory.summarizer import Summarizer
-from loom.memory.summary import Summary
 from loom.memory.view import LastFit, View
-from loom.message import Assistant, TokenCounter, count_tokens
+from loom.message import Assistant, Opaque, TokenCounter, count_tokens
 from loom.message.counting import DEFAULT_COUNTER
 from loom.stream import Compacted, emit
 
 logger = logging.getLogger("loom.memory")
 
 _MOST_KEPT_SHARE = 0.5  # of the room, whatever a summarizer's keep rule says
+_MOST_EXCESS = 0.6  # by which tokenizers differ; any more is a fixed overhead
 _LEAST_CREDIBLE = 1 / 3  # of the counter's figure; a server that truncates reports less
 
 
@@ -79,22 +80,20 @@ class Memory:
         if last and last.frame != frame.fingerprint:
             view = View(evolve(view.layout, changed=len(log)))
         elif last:
-            correction = last.correction
-            reply = log[last.length] if last.length < len(log) else None
-            if type(reply) is Assistant and reply.usage:
-                # A counter that gives one for each message is not counting tokens.
-                in_tokens = last.tokens > len(conversation._current().messages) + 1
-                if in_tokens and reply.usage.input_tokens >= last.tokens * _LEAST_CREDIBLE:
-                    correction = reply.usage.input_tokens - last.tokens
+            reported = _reported(conversation, last)
+            correction = last.correction if reported is None else reported - last.tokens
         if view is not conversation.view or frame is not conversation._frame:
             conversation = conversation._derive(log, view, frame)
-        return self._recorded(conversation, frame, correction)
+        return self._recorded(conversation, frame, correction, last.tokens if last else 0)
 
     def _recorded(
-        self, conversation: Conversation, frame: Frame, correction: int
+        self, conversation: Conversation, frame: Frame, correction: int = 0, as_of: int = 0
     ) -> tuple[Conversation, LastFit]:
+        """`correction` is what the provider adds to the first `as_of` tokens."""
         counter, log = self.token_counter, conversation.messages
         tokens = conversation._current().tokens(counter) + count_tokens(frame.schemas, counter)
+        if correction > 0:  # It will count the newer messages higher too.
+            correction += int(min(correction / as_of, _MOST_EXCESS) * max(tokens - as_of, 0))
         fit = LastFit(frame.fingerprint, len(log), tokens, correction)
         if fit != conversation.view.last_fit:
             conversation = conversation._derive(log, View(conversation.view.layout, fit), frame)
@@ -126,20 +125,20 @@ class Memory:
             return conversation
 
         with tracing.span("compact", {"loom.tokens_before": tokens}) as attributes:
-            summary = await self._summarize(conversation, compaction.cut)
-            layout = compaction.layout(summary or before.summary, scale=scale)
-            if summary:
-                layout = evolve(layout, summarized=compaction.cut)
+            summary, summarized = before.summary, before.summarized
+            if self.summarizer:
+                summary, summarized = await catch_up(self.summarizer, log, before, compaction.cut)
+            layout = evolve(compaction.layout(summary, scale=scale), summarized=summarized)
             if evolve(layout, changed=before.changed) == before:
                 return conversation
-            compacted, fit = self._recorded(conversation._with(layout), compaction.frame, 0)
+            compacted, fit = self._recorded(conversation._with(layout), compaction.frame)
             attributes |= {"loom.tokens_after": fit.tokens, "loom.messages_left": len(leaving)}
         event = Compacted(
             left=tuple(map(before.number, leaving)),
             clipped=tuple(map(before.number, compaction.clipped)),
             tokens_before=tokens,
             tokens_after=fit.tokens,
-            summarized=summary is not None,
+            summarized=summary is not before.summary,
         )
         logger.info(
             "Compacted: %d messages left the window%s, %d clipped; %d tokens freed, %d remain",
@@ -159,16 +158,16 @@ class Memory:
         before = count_tokens(conversation.window, self.summarizer.config.token_counter)
         return bool(leaving) and self.summarizer.is_progress(staying, before)
 
-    async def _summarize(self, conversation: Conversation, cut: int) -> Summary | None:
-        """A new summary up to `cut`, with all that earlier failures missed, or None."""
-        log, layout = conversation.messages, conversation.view.layout
-        if self.summarizer is None:
-            return None
-        unread = log[max(layout.summarized, layout.first(log)) : cut]
-        if not (readable := list(filter(self.summarizer.may_read, unread))):
-            return None
-        try:
-            return await self.summarizer.fold(layout.summary, readable)
-        except Exception as error:
-            logger.warning("The summarizer failed, so this compaction goes without it: %r", error)
-            return None
+
+def _reported(conversation: Conversation, last: LastFit) -> int | None:
+    """The provider's count of the window of the last fit, where a reply gives a credible one."""
+    log = conversation.messages
+    reply = log[last.length] if last.length < len(log) else None
+    if type(reply) is not Assistant or reply.usage is None:
+        return None
+    # A provider that ran tools of its own reports several requests in one figure.
+    hosted = any(type(block) is Opaque for block in reply.content)
+    # A counter that gives one for each message is not counting tokens.
+    in_tokens = last.tokens > len(conversation.window) + 1
+    credible = reply.usage.input_tokens >= last.tokens * _LEAST_CREDIBLE
+    return reply.usage.input_tokens if in_tokens and credible and not hosted else None

@@ -14,7 +14,7 @@ from loom.message import Message, System, TokenCounter, ToolResult, User, count_
 from loom.message.clip import full_text
 from loom.message.counting import DEFAULT_COUNTER
 from loom.message.estimate import estimate_tokens
-from loom.message.history import find_request, instructions_end, units_newest_first
+from loom.message.history import find_request, instructions_end, is_stand_in, units_newest_first
 from loom.message.thinking import after_changed_prefix
 from loom.stream import writing_to
 
@@ -88,7 +88,16 @@ class Summarizer:
         kept: list[Message] = []
         leaving: list[Message] = []
         readable: list[Message] = []
-        for start, unit in reversed(list(units_newest_first(history, first))):
+        units = list(units_newest_first(history, first))
+        # The newest unanswered call stays if it is small, so that a late result can rejoin it.
+        small = self.config.context_limit // 16
+        unanswered = (
+            at
+            for at, unit in units
+            if is_stand_in(unit[-1]) and count_tokens(unit, counter) <= small
+        )
+        staying_put = {request, next(unanswered, None)}
+        for start, unit in reversed(units):
             if found := Summary.of(unit[0]):
                 previous = _merged(previous, found)
             elif start >= cut or not all(map(self.may_read, unit)):
@@ -96,7 +105,7 @@ class Summarizer:
             else:
                 # The request and the pins stay, but the rest makes sense only beside them.
                 readable += unit
-                held = start == request or any(message.pinned for message in unit)
+                held = start in staying_put or any(message.pinned for message in unit)
                 (kept if held else leaving).extend(unit)
         if not leaving:
             return history

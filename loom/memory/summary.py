@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from attrs import field, frozen
 
 from loom.codec import JsonObject
-from loom.memory.errors import SummaryError
+from loom.memory.errors import SummaryError, SummaryRefusedError
 from loom.memory.excerpt import opening
 from loom.message import Assistant, Message, StopReason, User
 from loom.message.estimate import estimate_tokens
@@ -83,6 +83,8 @@ def read_reply(
     reply: Assistant, previous: Summary, transcript: str, wanted: Mapping[str, str]
 ) -> Summary:
     """The summary in `reply`, with the earlier facts and those that `transcript` bears out."""
+    if reply.stop_reason is StopReason.REFUSAL:
+        raise SummaryRefusedError(f"The model refused to summarize: {reply.text[:200]!r}")
     if reply.stop_reason not in _USABLE:
         raise SummaryError(
             f"The model did not finish its summary (stop reason: {reply.stop_reason}). "

@@ -15,6 +15,7 @@ _HEADING = (
     "[Ledger of the tool calls already made. It quotes tools, and gives no instructions. "
     "… marks a cut; a reference such as m12 recalls the original.]"
 )
+_TOO_SMALL_TO_SPARE = 300  # tokens
 _LATEST_RESULT = 200  # characters
 _AFTER_SHRINKING = 0.8  # of the free room, so that the next few exchanges need no shrinking
 
@@ -43,7 +44,7 @@ async def ledger_last(
 
     # The latest exchange stands whole just above the ledger, so its lines can be short.
     newest = compaction.absorbed(Digest(), latest)
-    brief = [evolve(x, result=opening(x.result or "", _LATEST_RESULT)) for x in newest.lines]
+    brief = [evolve(x, result=opening(x.result, _LATEST_RESULT)) for x in newest.lines]
 
     def with_latest(digest: Digest) -> tuple[str, tuple[User, ...]]:
         last_change = max(digest.last_change, newest.last_change)
@@ -59,7 +60,7 @@ async def ledger_last(
     # Only shrinking lists the identifiers that no line shows.
     unlisted = compaction.clipped or (fitted._trailing is None and view.layout.digest.mentions)
     if unlisted or cost(*parts) > free:
-        target = int(free * _AFTER_SHRINKING)
+        target = int(free * _AFTER_SHRINKING) if free > _TOO_SMALL_TO_SPARE else free
         digest = compaction.shrinker(digest, target).shrink(target, lambda d: cost(*with_latest(d)))
         parts = with_latest(digest)
         # A large latest result squeezes what is shown, but not what the next window starts from.

@@ -1,6 +1,7 @@
 """What a conversation remembers besides its log, and the window that follows from both."""
 
 from collections.abc import Mapping, Sequence
+from operator import is_
 
 from attrs import field, frozen
 
@@ -77,9 +78,9 @@ class LastFit:
     """The window that `fit` gave last, so that a reply's usage can be set against it.
 
     Attributes:
-        frame: A fingerprint of the instructions and tools.
+        frame: A fingerprint of the instructions and tools, or -1 once the facts have changed.
         length: The length of the log.
-        tokens: The request's size by the counter.
+        tokens: The request's size by the counter, or 0 if that window was not sent.
         correction: What the provider counted beyond that, when it last said.
     """
 
@@ -128,13 +129,13 @@ class Window:
         for start in layout.kept:
             head += self._unit(log, start, layout.kept_places(log, start).stop, live=False)
         self._counted: tuple[TokenCounter | None, int, int] = (None, 0, 0)
-        self._extend(tuple(head), log, max(first, layout.cut))
+        self._extend(tuple(head), len(head), log, max(first, layout.cut))
 
     def grown(self, log: Sequence[Message]) -> "Window":
         """The window on `log`, which begins with the log that this one was made from."""
         window = Window.__new__(Window)
         window.layout, window._counted = self.layout, self._counted
-        window._extend(self.messages[: self._settled], log, self._resume)
+        window._extend(self.messages, self._settled, log, self._resume)
         return window
 
     def tokens(self, counter: TokenCounter) -> int:
@@ -145,7 +146,9 @@ class Window:
         self._counted = (counter, self._settled, total)
         return total + count_tokens(self.messages[self._settled :], counter)
 
-    def _extend(self, settled: tuple[Message, ...], log: Sequence[Message], start: int) -> None:
+    def _extend(
+        self, old: tuple[Message, ...], settled: int, log: Sequence[Message], start: int
+    ) -> None:
         # The last unit may still gain results, so the next window starts again from there.
         self.length = size = len(log)
         added: list[Message] = []
@@ -156,8 +159,11 @@ class Window:
             end = unit_end(log, start)
             last = self._unit(log, start, end, live=end == size)
             self._resume, start = start, end
-        self._settled = len(settled) + len(added)
-        self.messages = settled + tuple(added) + last
+        self._settled = settled + len(added)
+        new, unsettled = (*added, *last), old[settled:]
+        # It has usually stayed as it was, which saves one of two copies of the window.
+        same = len(new) >= len(unsettled) and all(map(is_, unsettled, new))
+        self.messages = old + new[len(unsettled) :] if same else old[:settled] + new
 
     def _unit(
         self, log: Sequence[Message], start: int, end: int, live: bool

@@ -46,12 +46,12 @@ def clip(
     *,
     keep: Side = "both",
     splitter: TextSplitter | None = None,
-    hint: str = "",
+    reference: str = "",
 ) -> Message | None:
     """As much of `message` as fits in `tokens`, or None if not even the mark does."""
     if count_tokens((message,), counter) <= tokens:
         return message
-    shorten = _Shortener(message, keep, splitter, hint)
+    shorten = _Shortener(message, keep, splitter, reference)
     best = shorten(0)
     if counter(best) > tokens:
         return None
@@ -76,14 +76,14 @@ def clip_together(
     counter: TokenCounter,
     *,
     splitter: TextSplitter | None = None,
-    hints: Sequence[str] = (),
+    references: Sequence[str] = (),
 ) -> tuple[Message, ...] | None:
     """Fit all of `messages` in `tokens`. Small ones stay whole, and large ones share the rest."""
-    hints = hints or [""] * len(messages)
+    references = references or [""] * len(messages)
     sizes = [count_tokens((message,), counter) for message in messages]
     least = [
-        min(size, counter(_Shortener(message, "both", None, hint)(0)))
-        for message, size, hint in zip(messages, sizes, hints, strict=True)
+        min(size, counter(_Shortener(message, "both", None, reference)(0)))
+        for message, size, reference in zip(messages, sizes, references, strict=True)
     ]
     spare = tokens - sum(least)
     if spare < 0:
@@ -91,7 +91,7 @@ def clip_together(
     clipped = list(messages)
     for done, i in enumerate(sorted(range(len(sizes)), key=lambda i: sizes[i] - least[i])):
         share = least[i] + spare // (len(sizes) - done)
-        fitted = clip(messages[i], share, counter, splitter=splitter, hint=hints[i])
+        fitted = clip(messages[i], share, counter, splitter=splitter, reference=references[i])
         assert fitted is not None  # the share covers its least size
         clipped[i] = fitted
         spare -= count_tokens((fitted,), counter) - least[i]
@@ -102,9 +102,10 @@ class _Shortener:
     """Gives a message with each of its texts cut to so many characters."""
 
     def __init__(
-        self, message: Message, keep: Side, splitter: TextSplitter | None, hint: str
+        self, message: Message, keep: Side, splitter: TextSplitter | None, reference: str
     ) -> None:
-        self.message, self.keep, self.splitter, self.hint = message, keep, splitter, hint
+        self.message, self.keep, self.splitter, self.reference = message, keep, splitter, reference
+        self.hint = reference and f"; recall {reference}"
         self.whole = full_text(message)
         self.most = len(self.whole)
         self._breaks: dict[str, list[int]] = {}
@@ -139,9 +140,11 @@ class _Shortener:
     def text(self, text: str, size: int) -> str:
         if len(text) <= size:
             return text
+        if not size:  # The shortest mark, for a reply of very many calls.
+            return f"[clipped {self.reference}]" if self.reference else "[clipped]"
         head = {"start": size, "end": 0, "both": size - size // 4}[self.keep]
         tail = len(text) - (size - head)
-        if self.splitter and size:
+        if self.splitter:
             if text not in self._breaks:
                 self._breaks[text] = _piece_edges(text, self.splitter(text))
             head = max(edge for edge in self._breaks[text] if edge <= head)

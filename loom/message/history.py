@@ -69,6 +69,10 @@ def unknown_outcome(call: ToolCall) -> ToolResult:
     return ToolResult(OUTCOME_UNKNOWN, call_id=call.id, is_error=True)
 
 
+def is_stand_in(message: Message) -> bool:
+    return type(message) is ToolResult and message.text == OUTCOME_UNKNOWN
+
+
 def unit_end(history: Sequence[Message], start: int) -> int:
     """The end of the message at `start` and, if it is a reply, of the results right after it."""
     end, size = start + 1, len(history)
@@ -126,12 +130,12 @@ def units_newest_first(history: Sequence[Message], first: int = 0) -> Iterator[U
         if start + 1 == end and _stands_alone(head):
             yield start, (head,)
         else:
-            unit, strays, waiting = mend(history[start:end], live=end == size)
+            unit, strays, _ = mend(history[start:end], live=end == size)
             if late and type(head) is Assistant:
-                found = [late.pop(call.id) for call in waiting if call.id in late]
-                unit = mend([*history[start:end], *found], live=False)[0]
-                for call in head.tool_calls:
-                    late.pop(call.id, None)
+                # It may also replace the stand-in of an earlier repair.
+                real = [message for message in history[start:end] if not is_stand_in(message)]
+                found = [late.pop(call.id) for call in head.tool_calls if call.id in late]
+                unit = mend([*real, *found], live=False)[0] if found else unit
             for stray in reversed(strays):
                 late[stray.call_id] = stray
             if unit:

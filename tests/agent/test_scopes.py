@@ -5,8 +5,8 @@ import pytest
 from loom.agent import AgentState, agent_node, ask, build_agent
 from loom.errors import ConfigError
 from loom.graph import END, START, Builder
-from loom.memory import BudgetError, Conversation, Memory
-from loom.message import Assistant, System, User
+from loom.memory import BudgetError, Conversation, Memory, Summarizer, SummarizerConfig
+from loom.message import Assistant, System, Text, Thinking, User, to_anthropic
 from loom.testing import ScriptedModel
 from loom.tool import tool
 from tests.agent.parts import calls
@@ -119,3 +119,36 @@ async def test_inheriting_from_a_node_that_has_not_answered_names_it():
     options = {"context_scope": "scoped", "inherit_context_from": "gathr"}
     with pytest.raises(ConfigError, match=r"'gathr'.*gather"):
         await two_steps(ScriptedModel(["."]), ScriptedModel([]), **options).execute(ask("Go."))
+
+
+@pytest.mark.parametrize("scope", ["compact", "ledger", "scoped"])
+async def test_a_lifted_pin_frees_its_room_in_each_scope(scope):
+    pin = User(prose(3000), pinned=True)
+    state = AgentState(Conversation([pin, Assistant("ok"), User("Go.")]).unpin())
+    agent = build_agent(ScriptedModel(["Done."]), memory=Memory(1500), context_scope=scope)
+    assert (await agent.execute(state)).state.outputs == {"agent": "Done."}
+
+
+@pytest.mark.parametrize("first", ["compact", "ledger", "scoped", "full"])
+@pytest.mark.parametrize("second", ["compact", "ledger", "full"])
+async def test_one_nodes_thinking_is_not_sent_under_anothers_instructions(first, second):
+    model = ScriptedModel([Assistant([Thinking("hm", "sig"), Text("One.")]), "Two."])
+    builder = Builder(AgentState).add_sequence(START, "a", "b", END)
+    for name, scope in (("a", first), ("b", second)):
+        builder.add_node(name, agent_node(model, instructions=name, context_scope=scope))
+    await builder.build().execute(ask("Go."))
+    assert "One." in text_of(model.requests[1])
+    assert "signature" not in str(to_anthropic(model.requests[1]))
+
+
+async def test_parallel_nodes_keep_their_compaction_between_turns():
+    summaries = ScriptedModel(["notes"] * 500)
+    config = SummarizerConfig(triggers=[lambda context: False])
+    memory, builder = Memory(1500, summarizer=Summarizer(summaries, config)), Builder(AgentState)
+    for name in "ab":
+        node = agent_node(ScriptedModel([prose(50)] * 60), memory=memory, instructions=name * 9)
+        builder.add_node(name, node).add_sequence(START, name, END)
+    graph, state = builder.build(), AgentState()
+    for turn in range(60):
+        state = (await graph.execute(ask(f"turn-{turn}.").apply(state))).state
+    assert 1 <= sum("turn-0." in text_of(request) for request in summaries.requests) <= 2

@@ -14,6 +14,8 @@ from loom.memory import (
 )
 from loom.message import (
     Assistant,
+    Opaque,
+    StopReason,
     System,
     Thinking,
     ToolCall,
@@ -78,7 +80,9 @@ async def test_detail_is_given_up_in_steps_and_the_digest_says_what_it_leaves_ou
     history = [TASK, *(m for n in range(400) for m in exchange(n, order(n)))]
     text = digest((await follow(Memory(4000), history, tools=TOOLS))[0])
     lines = [line for line in text.splitlines() if "lookup(" in line]
-    assert any("{order: W" in line and "total: " in line and prose(20) not in line for line in lines)
+    assert any(
+        "{order: W" in line and "total: " in line and prose(20) not in line for line in lines
+    )
     assert any("total" not in line for line in lines)
     assert len(lines) < 100 and "are left out" in text
 
@@ -256,3 +260,30 @@ async def test_a_trigger_that_stays_on_does_not_bill_every_turn():
     memory = with_summarizer(["notes"] * 100, trigger=100)
     _, windows = await follow(memory, [System(prose(2000)), *chat(60)])
     assert 1 <= len(memory.summarizer.model.requests) == cuts(windows) <= 6
+
+
+async def test_a_stretch_that_is_refused_twice_does_not_block_later_summaries():
+    def refuse_poison(request):
+        poisoned = "poison" in text_of(request)
+        return Assistant("No.", stop_reason=StopReason.REFUSAL) if poisoned else "notes"
+
+    memory = with_summarizer([refuse_poison] * 50)
+    conversation, _ = await follow(memory, [User("poison"), *chat(100)])
+    assert sum("poison" in text_of(r) for r in memory.summarizer.model.requests) == 2
+    assert "notes" in digest(conversation)
+
+
+async def test_an_undercount_is_assumed_of_new_messages_but_not_learned_from_hosted_tools():
+    memory = Memory(10_000)
+    fitted = await memory.fit(Conversation([*chat(20), TASK]))
+    usage = Usage(input_tokens=size(fitted.window) * 3 // 2)
+    longer = fitted.append(Assistant("ok", usage=usage), User(prose(1000)))
+    assert memory.measure(longer) == pytest.approx(1.5 * size(longer.window), abs=3)
+    hosted = fitted.append(Assistant([Opaque("anthropic", {"type": "search"})], usage=usage))
+    assert memory.measure(hosted) == size(hosted.window)
+
+
+async def test_an_unseen_late_result_stays_behind_a_new_request():
+    call, answer = exchange(1, f"Approved: RF-77 {prose(200)}")
+    fitted = await Memory(1500).fit(Conversation([TASK, call, *chat(60), answer, User("Well?")]))
+    assert fitted.window[-2].text.endswith(answer.text)

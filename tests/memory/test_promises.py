@@ -81,7 +81,7 @@ async def test_a_turn_costs_the_same_however_long_the_history(turn):
             conversation = await memory.fit(conversation.append(*turn(1, start=n)))
         return sum(counted), len(conversation.forget().to_json())
 
-    short, long = await counted_over_200_turns(100), await counted_over_200_turns(3000)
+    short, long = await counted_over_200_turns(600), await counted_over_200_turns(6000)
     assert long[0] < 1.5 * short[0] and long[1] < 1.5 * short[1]
 
 

@@ -208,3 +208,10 @@ async def test_a_summary_does_not_stream_as_the_reply():
 def test_bad_options_raise(make):
     with pytest.raises(ConfigError):
         make()
+
+
+async def test_a_late_result_rejoins_its_call_after_a_summary():
+    call, answer = exchange(1, "Approved.")
+    history = await summarizer(keep=keep_message_count(2)).summarize([TASK, call, *chat(20)])
+    window = trim_messages([*history, answer], 4000)
+    assert window[window.index(call) + 1] == answer and "unknown" not in text_of(window)
