@@ -26,7 +26,7 @@ from psycopg_pool import AsyncConnectionPool
 from benchmarks.databases import backends, empty_database
 from benchmarks.harness import Row
 from loom.codec import Log
-from loom.graph import END, START, Builder, Update
+from loom.graph import END, START, Builder, Update, runtime
 from loom.message import Assistant, Message, User
 from loom.storage import open_database
 
@@ -192,6 +192,24 @@ async def many_chats(side: Callable, backend: str) -> dict[str, float]:
             return figures | {"prune": await timed(chat.delete(threads))}
 
 
+async def saves_in_branches(count: int) -> Row:
+    async def saver(_: Chat) -> None:
+        for index in range(count):
+            await runtime().save(LoomChat.adding(User(text(index))))
+
+    with empty_database("SQLite") as address:
+        async with open_database(address) as db:
+            builder = Builder(Chat).with_checkpointer(db.checkpointer)
+            for name in "ab":
+                builder.add_node(name, saver).add_sequence(START, name, END)
+
+            async def run() -> int:
+                return len((await builder.build().execute(Chat())).state.messages)
+
+            seconds = await timed(run(), 2 * count)
+    return Row(f"SQLite, {count:,} saves in each of two branches: a save", seconds / 2 / count)
+
+
 @asynccontextmanager
 async def loom_store(address: str) -> AsyncIterator[tuple]:
     async with open_database(address) as db:
@@ -241,7 +259,7 @@ async def compare(title: str, measure: Callable, sides: dict, targets: dict) -> 
 
 
 async def measure() -> list[Row]:
-    found = []
+    found = [await saves_in_branches(count) for count in (200, 2000)]
     for backend in backends():
         sqlite = backend == "SQLite"
         sides = {"Loom": loom, "LangGraph": their_async}

@@ -9,7 +9,7 @@ from loom.codec import CodecError
 from loom.errors import ConfigError
 from loom.graph.checkpointer import Checkpointer
 from loom.graph.commands import END, START, Middleware, Node, S
-from loom.graph.errors import GraphBuildError
+from loom.graph.errors import GraphBuildError, check_positive
 from loom.graph.frame import Plan, Subgraph
 from loom.graph.graph import Graph
 from loom.graph.subgraph import as_node
@@ -42,8 +42,7 @@ class Builder(Generic[S]):
 
     def with_max_steps(self, steps: int) -> Self:
         """The most steps that one `execute` or `resume` may take."""
-        if steps < 1:
-            raise ConfigError(f"with_max_steps needs at least 1 step, not {steps}.")
+        check_positive("with_max_steps", steps)
         self._max_steps = steps
         return self
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from loom.errors import LoomError
+from loom.errors import ConfigError, LoomError
 from loom.graph.commands import START
 from loom.graph.snapshot import Snapshot
 
@@ -89,6 +89,11 @@ class CheckpointError(GraphError):
     """A stored thread is damaged, or does not fit this graph. It was left as it is."""
 
 
+def check_positive(name: str, count: int | None) -> None:
+    if count is not None and count < 1:
+        raise ConfigError(f"{name} must be at least 1, not {count}.")
+
+
 def blame(node: str, error: Exception) -> NoReturn:
     """Raise what the caller gets for an error in `node`."""
     if isinstance(error, ExceptionGroup):
@@ -96,7 +101,8 @@ def blame(node: str, error: Exception) -> NoReturn:
         if own is not None and others is None:
             blame(node, own.exceptions[0])
     if not isinstance(error, LoomError):
-        raise NodeError(node, f"{type(error).__name__}: {error}") from error
+        hint = ". Is it defined with `async def`?" if "'await' expression" in str(error) else ""
+        raise NodeError(node, f"{type(error).__name__}: {error}{hint}") from error
     note = f"Raised in node {node!r}."
     if not isinstance(error, NodeError) and note not in getattr(error, "__notes__", ()):
         error.add_note(note)

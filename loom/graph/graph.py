@@ -89,15 +89,15 @@ class Graph(Generic[S]):
         self, thread: str, *, limit: int | None = None, before: Location | None = None
     ) -> list[Snapshot[S]]:
         """A snapshot for each checkpoint that is kept, newest first."""
-        from loom.graph.saved import read_each
+        from loom.graph.saved import no_collection, read_each
 
-        if limit is not None and limit < 1:
-            raise ConfigError(f"limit must be at least 1, not {limit}.")
+        errors.check_positive("limit", limit)
         checkpoints = await self._storage().read(thread)
         if before is not None:
             checkpoints = [c for c in checkpoints if c.number < before.checkpoint]
         first = max(len(checkpoints) - limit, 0) if limit else 0
-        return [_snapshot(head) for head in read_each(self.plan, thread, checkpoints, first)][::-1]
+        with no_collection():
+            return list(map(_snapshot, read_each(self.plan, thread, checkpoints, first)))[::-1]
 
     async def fork(self, at: Location | None, *, thread: str) -> Snapshot[S]:
         """Start `thread` as a copy of a checkpoint, and run nothing. The original is untouched."""
@@ -110,8 +110,10 @@ class Graph(Generic[S]):
         checkpoints = [c for c in await storage.read(at.thread) if c.number <= at.checkpoint]
         source = read(self.plan, at.thread, checkpoints)
         if source is None or source.location != at:
-            problem = f"Thread {at.thread!r} does not have checkpoint {at.checkpoint} any more."
-            raise errors.ThreadNotFoundError(problem)
+            raise errors.ThreadNotFoundError(
+                f"Thread {at.thread!r} does not have checkpoint {at.checkpoint} any more. "
+                "Choose one that history() lists."
+            )
 
         def copy(head: "Head | None") -> Frame:
             if head is not None:
@@ -157,9 +159,14 @@ class Graph(Generic[S]):
         self, thread: str, update: Update[S] | None, at: Location | None, head: "Head | None"
     ) -> Frame:
         if head is None:
-            raise errors.ThreadNotFoundError(f"There is no thread {thread!r} to resume.")
+            raise errors.ThreadNotFoundError(
+                f"There is no thread {thread!r}. Start it with execute()."
+            )
         if at is not None and at != head.location:
-            raise errors.ThreadMovedError(f"Thread {thread!r} has moved on from that location.")
+            raise errors.ThreadMovedError(
+                f"Thread {thread!r} has moved on from that location, so the update was not "
+                "applied. Call load() to see where it is now."
+            )
         frame = head.saved.frame()
         if frame.done and update is None:
             raise _AlreadyDoneError(frame.snapshot(head.location))

@@ -86,7 +86,7 @@ class Journal:
                         return self.location
         raise ThreadLostError(
             f"This run stalled and lost thread {self.thread!r} to another, or the thread was "
-            "deleted. Its last step was not saved."
+            "deleted. Its last step was not saved. Call load() to see where the thread is now."
         )
 
     def _draft(self) -> tuple[Checkpoint, Head, list[Frame], bool]:

@@ -10,10 +10,8 @@ The patch in a thread's oldest checkpoint sets the whole state. `c` lists every 
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from loom.codec import Json, dumps
 from loom.codec.patching import patch_data
 from loom.graph.checkpointer import Checkpoint
 from loom.graph.errors import CheckpointError
@@ -34,21 +32,16 @@ def parse(checkpoints: Sequence[Checkpoint]) -> Iterator[Entry]:
 def replay(thread: str, checkpoints: Sequence[Checkpoint]) -> Entry:
     """The last checkpoint, as it would be written if it were the first."""
     whole: Entry = {}
-    with _reading(thread):
+    try:
         for entry in parse(checkpoints):
             whole = _merge(whole, entry, None)
         assert "d" in whole
+    except MISFIT as error:
+        raise CheckpointError(
+            f"The checkpoints of thread {thread!r} are damaged. Restore the database from a "
+            "backup, or delete the thread."
+        ) from error
     return whole
-
-
-def collapse(thread: str, checkpoints: Sequence[Checkpoint]) -> bytes:
-    """Data for the last checkpoint with which it needs none before it."""
-    return dumps(replay(thread, checkpoints))
-
-
-def plain_state(thread: str, checkpoints: Sequence[Checkpoint]) -> Json:
-    state: Json = replay(thread, checkpoints)["d"][1]
-    return state
 
 
 def _merge(whole: Entry, entry: Entry, outer: object) -> Entry:
@@ -62,11 +55,3 @@ def _merge(whole: Entry, entry: Entry, outer: object) -> Entry:
         for name, child in entry["c"].items():
             _merge(earlier.get(name, {}), child, state)
     return entry
-
-
-@contextmanager
-def _reading(thread: str) -> Iterator[None]:
-    try:
-        yield
-    except MISFIT as error:
-        raise CheckpointError(f"The checkpoints of thread {thread!r} are damaged.") from error

@@ -114,7 +114,7 @@ def read(
         return None
     size = sum([len(checkpoint.data) for checkpoint in checkpoints])
     if known is None or checkpoints[0].data:
-        with _no_collection():
+        with no_collection():
             saved = _decoded(plan, thread, replay(thread, checkpoints))
     elif len(checkpoints) == 1:
         return known
@@ -138,7 +138,7 @@ def read_each(
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """Loading makes many objects and no cycles, so each full collection would be wasted."""
     enabled = gc.isenabled()
     gc.disable()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import CoroutineType
-from typing import Any, NoReturn
+from typing import Any
 
 from attrs import frozen
 
@@ -20,16 +20,10 @@ class Edge:
     optional: bool = False
 
 
-class _Routes(dict[Any, tuple[str, ...]]):
-    """For each of an edge's keys, the nodes that it makes due."""
-
-    def __missing__(self, key: object) -> NoReturn:
-        _refuse_async(key)
-        raise LookupError(f"its router chose {key!r}, which is not in {list(self)}")
-
-
-def _exit(edge: Edge) -> tuple[Callable[[Any], Any] | None, _Routes]:
-    routes = _Routes({key: () if to == END else (to,) for key, to in edge.routes.items()})
+def _exit(edge: Edge) -> tuple[Callable[[Any], Any] | None, dict[Any, tuple[str, ...]]]:
+    """The edge as it is run: what chooses a key, and the nodes that each key makes due."""
+    routes: dict[Any, tuple[str, ...]]
+    routes = {key: () if to == END else (to,) for key, to in edge.routes.items()}
     if edge.optional and (predicate := edge.choose):
         routes[False] = ()
         return lambda state: bool(_refuse_async(predicate(state))), routes
@@ -80,7 +74,11 @@ class Wiring:
         targets: tuple[str, ...] = ()
         try:
             for choose, routes in self._exits[source]:
-                targets += routes[True if choose is None else choose(state)]
+                key = True if choose is None else choose(state)
+                if key not in routes:
+                    _refuse_async(key)
+                    raise LookupError(f"its router chose {key!r}, which is not in {list(routes)}")
+                targets += routes[key]
         except Exception as error:
             blame(prefix + source, error)
         return targets

@@ -8,9 +8,10 @@ from zlib import crc32
 import anyio
 from attrs import frozen
 
-from loom.codec import Json
+from loom.codec import Json, dumps
 from loom.errors import ConfigError
 from loom.graph import Checkpoint, Hold, Location, ThreadCache, records
+from loom.graph.errors import check_positive
 from loom.storage.driver import Sql
 from loom.storage.leases import Leases
 from loom.storage.rows import check_name, delete_threads, read_checkpoints
@@ -58,12 +59,11 @@ class SqlCheckpointer:
     async def read_state(self, thread: str) -> Json:
         """The thread's latest state as JSON data, or None if there is no such thread."""
         checkpoints = await self.read(thread)
-        return records.plain_state(thread, checkpoints) if checkpoints else None
+        return records.replay(thread, checkpoints)["d"][1] if checkpoints else None
 
     async def list_threads(self, *, limit: int | None = None, after: str = "") -> list[ThreadInfo]:
         """Threads in the order of their ids. For the next page, pass the last id as `after`."""
-        if limit is not None and limit < 1:
-            raise ConfigError(f"limit must be at least 1, not {limit}.")
+        check_positive("limit", limit)
         values = {"after": after, "limit": limit or 2**62}
         rows = await self._workers.query("", _LIST, values)
         return [
@@ -109,13 +109,13 @@ class SqlCheckpointer:
 
     async def prune_checkpoints(self, thread: str, *, keep: int = 1) -> int:
         """Delete all but a thread's newest checkpoints, and count them. It may be running."""
-        if keep < 1:
-            raise ConfigError(f"keep must be at least 1, not {keep}. Or use delete_thread.")
+        check_positive("keep", keep)
         checkpoints = await self.read(thread)
         count = len(checkpoints) - keep
         if count < 1:
             return 0
-        data = await anyio.to_thread.run_sync(records.collapse, thread, checkpoints[: count + 1])
+        whole = await anyio.to_thread.run_sync(records.replay, thread, checkpoints[: count + 1])
+        data = dumps(whole)
         oldest = checkpoints[count]._replace(data=data)
         values = {**oldest._asdict(), "name": thread, "crc": crc32(data)}
 

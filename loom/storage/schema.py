@@ -60,7 +60,10 @@ def set_up(driver: Driver, create: bool) -> None:
 
     version = driver.transact(lambda sql: _version(sql, driver), False)
     if version == 0 and not create:
-        raise FormatError(f"{driver.name} is not a Loom database: it has none of Loom's tables.")
+        raise FormatError(
+            f"{driver.name} is not a Loom database: it has none of Loom's tables. "
+            "Check its address."
+        )
     if version < len(MIGRATIONS):
         driver.transact(migrate, True)
 
@@ -83,5 +86,6 @@ def _version(sql: Sql, driver: Driver) -> int:
         case [(int(version),)] if version > 0 and tables >= _TABLES:
             return int(version)
     raise FormatError(
-        f"{driver.name} is damaged, or not Loom's: a table or its version is missing."
+        f"{driver.name} is damaged, or not Loom's: a table or its version is missing. "
+        "Check its address, or restore it from a backup."
     )

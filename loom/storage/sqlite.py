@@ -165,7 +165,9 @@ class _Driver:
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             return FormatError(f"{self.name} is damaged, or not Loom's: {error}.")
         if code == sqlite3.SQLITE_BUSY:
-            return UnavailableError(f"{self.name} is locked by another program.")
+            return UnavailableError(
+                f"{self.name} is locked by another program. Close that, or try again."
+            )
         hint = " Is the disk full?" if code == sqlite3.SQLITE_IOERR else ""
         return StorageError(f"{self.name} failed: {error}.{hint}")
 

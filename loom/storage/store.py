@@ -12,7 +12,8 @@ import attrs
 
 from loom.codec import Json, decode, dumps, encode
 from loom.errors import ConfigError
-from loom.storage.driver import Sql, T
+from loom.graph.errors import check_positive
+from loom.storage.driver import T
 from loom.storage.workers import Workers
 
 T_co = TypeVar("T_co", covariant=True)
@@ -26,6 +27,8 @@ _ONE = "loom_store WHERE namespace = :namespace AND key = :key"
 _PUT = """
     INSERT INTO loom_store VALUES (:namespace, :key, :value, {NOW} + :ttl)
     ON CONFLICT (namespace, key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
+# The subquery reads the clock once, so that the index serves.
+_PURGE = "DELETE FROM loom_store WHERE expires <= (SELECT {NOW}) RETURNING 1"
 _SEARCH = f"""
     SELECT namespace, key, value, expires FROM loom_store
     WHERE (namespace, key) >= (:namespace, :key) AND namespace < :end AND {_LIVE}
@@ -102,8 +105,7 @@ class Store:
         after: Item[object] | None = None,
     ) -> list[Item[Any]]:
         """Items in or under a namespace. For the next page, pass the last one as `after`."""
-        if limit < 1:
-            raise ConfigError(f"limit must be at least 1, not {limit}.")
+        check_positive("limit", limit)
         start = _address(prefix, "")
         end = start["namespace"] + b"\xff"
         if after is not None:
@@ -135,14 +137,8 @@ class Store:
     async def purge_expired(self) -> int:
         """Delete expired values, which no read returns. `put` does this about once a minute."""
 
-        def purge(sql: Sql) -> int:
-            ((now,),) = sql("SELECT {NOW}")
-            return len(
-                sql("DELETE FROM loom_store WHERE expires <= :now RETURNING 1", {"now": now})
-            )
-
         self._purge_at = time.monotonic() + PURGE_EVERY
-        if count := await self._workers.run("", purge):
+        if count := len(await self._workers.query("", _PURGE, {}, write=True)):
             await self._workers.scrub()
         return count
 

@@ -314,3 +314,18 @@ async def test_many_saves_in_branches_are_applied_a_few_times_each(db):
     done = await graph.execute(State(), thread="t")
     assert done.state.log == tuple(repr((name, i)) for name in "ab" for i in range(1000))
     assert applications < 10 * 2000
+
+
+async def test_a_step_cut_short_after_many_saves_loses_and_repeats_none(db):
+    async def saver(state):
+        name = runtime().node
+        for index in range(sum(entry[0] == name for entry in state.log), 100):
+            await runtime().save(add(f"{name}{index}"))
+            if (name, index) == ("a", 60):
+                raise OSError
+
+    graph = fan(db, a=saver, b=saver)
+    with pytest.raises(NodeError):
+        await graph.execute(State(), thread="t")
+    log = (await graph.resume("t")).state.log
+    assert sorted(log, key=lambda entry: entry[0]) == [f"{n}{i}" for n in "ab" for i in range(100)]

@@ -84,7 +84,7 @@ async def test_an_endless_run_lets_others_work_and_can_be_cancelled():
         (returns(put(totl=1)), "totl", TypeError),
         (returns(Update(lambda s: None)), "gave a NoneType, not a State", type(None)),
         (returns(State()), "returned a State", type(None)),
-        (lambda state: add("x"), "await", TypeError),
+        (lambda state: add("x"), "async def", TypeError),
     ],
 )
 @pytest.mark.parametrize("shape", [chain, fan])
