@@ -28,6 +28,7 @@ from loom.llm import Anthropic, Gemini, OpenAI, OpenAIChat
 from loom.llm.transport import encoded
 
 Wire = dict[str, Any]
+SHORTEST_JUDGED = 1e-3  # seconds. Noise can reverse a shorter row, so it is shown with no target.
 REPLY = {"choices": [{"message": {"role": "assistant", "content": "Done."}}]}
 
 
@@ -57,9 +58,13 @@ def gist(history: tuple[loom.Message, ...]) -> list[object]:
     ]
 
 
-def row(work: str, ours: Callable[[], object], *theirs: Callable[[], object], runs: int) -> Row:
-    peers = {"LangChain": min(best(peer, runs) for peer in theirs)} if theirs else {}
-    return Row(work, best(ours, runs), peers=peers, at_least=1 if peers else None)
+def row(work: str, *sides: Callable[[], object], runs: int) -> Row:
+    """Loom's side, then the peer's. They take turns, so that a slow spell hits both."""
+    ours, *theirs = map(min, zip(*([best(s, 1) for s in sides] for _ in range(runs)), strict=True))
+    if not theirs:
+        return Row(work, ours)
+    target = 1 if max(ours, min(theirs)) > SHORTEST_JUDGED else None
+    return Row(work, ours, peers={"LangChain": min(theirs)}, at_least=target)
 
 
 def converters(size: str, wire: list[Wire], runs: int) -> Iterator[Row]:
@@ -153,7 +158,7 @@ def rows() -> Iterator[Row]:
     gc.freeze()  # Or each collection between runs walks all of the peers' modules.
     for size, wire, runs in [
         ("20 messages", transcript(20), 50),
-        ("2,000 messages", transcript(2000), 3),
+        ("2,000 messages", transcript(2000), 5),
         ("20,000 messages", transcript(20_000), 3),
         ("a 10 MB result", transcript(4, last_result=10_000_000), 5),
     ]:

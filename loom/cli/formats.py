@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
-from typing import Any, TypeAlias
 
 from loom.cli.errors import CommandError
-
-Wire: TypeAlias = dict[str, Any]
+from loom.message.wire.reading import Wire
 
 
 class Format(StrEnum):

@@ -13,16 +13,18 @@ from attrs import evolve, field, frozen
 from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.llm.assembly import Assembly
-from loom.llm.errors import BrokenReplyError, MissingKeyError, ModelError
+from loom.llm.errors import AuthenticationError, BrokenReplyError, MissingKeyError, ModelError
 from loom.llm.model import reported
 from loom.message import Assistant, Block, Message, StopReason, Text, Thinking, ToolSpec, Usage
-from loom.message.wire.reading import Wire, copied
+from loom.message.wire.reading import Wire, copied, only_messages
 from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
 
 if TYPE_CHECKING:
     import httpx
 
 _SECRET = re.compile(r"(authorization|key|token)$", re.IGNORECASE)
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 CONTINUE = "Continue."
 """Sent as the user's turn to providers that reject a request without one at its end."""
@@ -80,6 +82,8 @@ class Client(ABC):
     _url_variable: ClassVar[str]
     _key_variables: ClassVar[tuple[str, ...]]
     _assembly: ClassVar[type[Assembly]]
+    _key_hosts: ClassVar[tuple[str, ...]] = LOOPBACK  # Where else the environment's key may go.
+    _needs_key: ClassVar[bool] = True
 
     def __init__(self, model: str, **options: Unpack[Options]) -> None:
         if not model:
@@ -92,6 +96,10 @@ class Client(ABC):
         self.name = model
         given: Wire = dict(options)
         self._http_client: httpx.AsyncClient | None = given.pop("client", None)
+        if self._http_client is not None:
+            from loom.llm.transport import check_client
+
+            check_client(self._http_client)
         base_url, key = given.pop("base_url", None), given.pop("api_key", None)
         self._base_url = self._address(
             base_url or os.environ.get(self._url_variable) or self._default_url
@@ -102,7 +110,8 @@ class Client(ABC):
         self._is_official = address.hostname == urlsplit(self._default_url).hostname
         headers = dict(given.pop("headers", None) or {})
         own_keys = [v.rpartition(" ")[2] for name, v in headers.items() if _SECRET.search(name)]
-        key = (self._find_key(bool(base_url)) if key is None else key).strip()
+        key = (self._find_key() if key is None else key).strip()
+        self._has_key = bool(key or own_keys)
         self._secrets = [secret for secret in (key, *own_keys) if len(secret) >= 6]
         self._headers = {
             "content-type": "application/json",
@@ -122,13 +131,13 @@ class Client(ABC):
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
     ) -> Assistant:
         """The model's reply. Its tokens go to a listening graph as they come."""
-        return await reported(self, lambda: self._invoke(_sendable(messages), tools))
+        return await reported(self, lambda: self._invoke(_sendable(messages, tools), tools))
 
     async def count_tokens(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
     ) -> int:
         """The provider's own count of a request's input tokens."""
-        path, body, key = self._count_request(self._body(_sendable(messages), tools, False))
+        path, body, key = self._count_request(self._body(_sendable(messages, tools), tools, False))
         reply = await self._send(path, body)
         with self._reading():
             return int(reply[key])
@@ -172,6 +181,8 @@ class Client(ABC):
             reply = await transport.send(path, body, listener)
         except ModelError as error:
             self._hide_secrets(error)
+            if isinstance(error, AuthenticationError) and not self._has_key:
+                error.args = (f"{error} No key was sent: pass this server's own as api_key=.",)
             raise
         if reply is None:
             with self._reading():
@@ -198,11 +209,16 @@ class Client(ABC):
         for secret in self._secrets:  # Some servers quote the key that they refuse.
             error.args = (str(error).replace(secret, "[hidden]"),)
 
-    def _find_key(self, has_base_url: bool) -> str:
+    def _find_key(self) -> str:
+        """The provider's key from the environment, unless `base_url` is someone else's server."""
+        host = urlsplit(self._base_url).hostname
+        own = filter(None, (self._default_url, os.environ.get(self._url_variable)))
+        if host not in (*self._key_hosts, *(urlsplit(self._address(url)).hostname for url in own)):
+            return ""
         for variable in self._key_variables:
             if key := os.environ.get(variable, "").strip():
                 return key
-        if urlsplit(self._base_url).hostname in ("localhost", "127.0.0.1", "::1"):
+        if host in LOOPBACK or not self._needs_key:
             return ""
         names = " or ".join(self._key_variables)
         raise MissingKeyError(f"{self!r} needs an API key. Set {names}, or pass api_key=.")
@@ -240,16 +256,14 @@ class Client(ABC):
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant: ...
 
 
-def _sendable(messages: Sequence[Message]) -> list[Message]:
-    for index, message in enumerate(messages):
-        if not isinstance(message, Message):
+def _sendable(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
+    for tool in tools:
+        if not isinstance(tool, ToolSpec):
             raise ConfigError(
-                f"Message {index} is a {type(message).__name__}. "
-                "Pass Loom's messages, such as [User(text)] or from_openai(dicts)."
+                f"tools holds a {type(tool).__name__}. Pass ToolSpecs or @tool functions; "
+                'a provider\'s own tools go in extra={"tools": [...]}.'
             )
-    sendable = [
-        message for message in messages if message.content or not isinstance(message, Assistant)
-    ]
+    sendable = [m for m in only_messages(messages) if m.content or not isinstance(m, Assistant)]
     if not sendable:
         raise ConfigError("A model needs at least one message.")
     return sendable

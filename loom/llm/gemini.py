@@ -8,8 +8,9 @@ from urllib.parse import quote
 from loom.llm.assembly import Assembly
 from loom.llm.client import CONTINUE, Client, Settings, finished, present
 from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
-from loom.message.wire.gemini import NO_SIGNATURE, Reader, to_gemini
-from loom.message.wire.gemini_parts import spelled
+from loom.message.wire.gemini import to_gemini
+from loom.message.wire.gemini_parts import NO_SIGNATURE, spelled
+from loom.message.wire.gemini_reading import Reader
 from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
 

@@ -1,12 +1,12 @@
 """Ollama, which drops the start of a prompt that is too long and still answers 200."""
 
-import os
 from collections.abc import Sequence
 from itertools import accumulate
 from urllib.parse import urlsplit
 
 from attrs import evolve
 
+from loom.llm.client import LOOPBACK
 from loom.llm.errors import ContextOverflowError, ModelError
 from loom.llm.openai_chat import OpenAIChat, function_of
 from loom.message import (
@@ -23,6 +23,7 @@ from loom.message.blocks import compact_json
 
 _SMALLEST_WINDOW = 2048
 _LEAST, _MOST = 0.4, 1.3  # What a model's own count can be, as a share of the estimate.
+_TEMPLATE_TOKENS = 2  # Chat templates frame a message with about five, and the estimate has three.
 _estimate = ApproximateCounter()
 
 
@@ -32,14 +33,14 @@ class Ollama(OpenAIChat):
     provider = "ollama"
     _default_url = "http://localhost:11434"
     _url_variable = "OLLAMA_HOST"
+    _key_variables = ("OLLAMA_API_KEY",)
+    _key_hosts = ("ollama.com", *LOOPBACK)
+    _needs_key = False
 
     def _address(self, url: str) -> str:
         if "://" not in url:  # OLLAMA_HOST is often a bare host.
             url = f"http://{url}" if urlsplit(f"//{url}").port else f"http://{url}:11434"
         return url.rstrip("/").removesuffix("/v1")
-
-    def _find_key(self, has_base_url: bool) -> str:
-        return os.environ.get("OLLAMA_API_KEY", "")
 
     def _path(self, stream: bool) -> str:
         return "/v1/chat/completions"
@@ -86,4 +87,4 @@ def _was_cut(read: int, size: int, older: list[int], window: int | None) -> bool
 def _size(message: Message) -> int:
     """An estimate from what every model's template includes: text and calls."""
     content = [block for block in message.content if isinstance(block, Text | ToolCall)]
-    return _estimate(evolve(message, content=content))
+    return _estimate(evolve(message, content=content)) + _TEMPLATE_TOKENS

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from hashlib import sha256
 from secrets import token_hex
 from typing import ClassVar
 
 from loom.llm.assembly import Assembly
+from loom.llm.chat_templates import for_chat_templates, for_mistral
 from loom.llm.client import Client, finished, present
 from loom.llm.failures import error_from
 from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
@@ -31,6 +31,7 @@ class _ChatAssembly(Assembly):
     def __init__(self) -> None:
         super().__init__()
         self._message: Wire = {}
+        self._parts: list[Wire] = []
         self._calls: list[Wire] = []
         self._by_index: dict[object, Wire] = {}
         self._reason = self._usage = None
@@ -42,8 +43,9 @@ class _ChatAssembly(Assembly):
             if not choice.get("index"):
                 self._reason = choice.get("finish_reason") or self._reason
                 self._add_delta(choice.get("delta") or {})
-        # Usage and [DONE] follow the finish reason. A server may leave out one of them.
-        self._done |= bool(self._reason and (not event or event.get("usage")))
+        # A finish reason, usage and [DONE] end a stream. A server may leave out one of them.
+        self._done |= bool(self._reason and event.get("usage"))
+        self._done |= not event and bool(self._reason or self._usage)
 
     def _add_delta(self, delta: Wire) -> None:
         for key, value in delta.items():
@@ -52,6 +54,9 @@ class _ChatAssembly(Assembly):
             if key == "tool_calls":
                 for piece in value:
                     self._add_call(piece)
+            elif key == "content" and (self._parts or isinstance(value, list)):
+                for part in value if isinstance(value, list) else [{"type": "text", "text": value}]:
+                    self._add_part(part)
             elif isinstance(value, list):
                 self._message.setdefault(key, []).extend(value)
             elif key in ("content", "refusal", *REASONING_FIELDS):
@@ -62,6 +67,18 @@ class _ChatAssembly(Assembly):
                     self.deltas.append(ThinkingDelta(value))
             else:
                 self._message[key] = value
+
+    def _add_part(self, part: Wire) -> None:
+        """Mistral's reasoning models stream lists of parts, and then bare text."""
+        last = self._parts[-1] if self._parts else {}
+        if part["type"] == "text":
+            self.deltas.append(TextDelta(part["text"]))
+        if part["type"] == last.get("type") == "text":
+            self.extend(last, "text", part["text"])
+        elif part["type"] == last.get("type") == "thinking":
+            last["thinking"] += part["thinking"]
+        else:
+            self._parts.append(part)
 
     def _add_call(self, piece: Wire) -> None:
         call, id = self._by_index.get(piece.get("index")), piece.get("id")
@@ -83,6 +100,9 @@ class _ChatAssembly(Assembly):
 
     def body(self) -> Wire | None:
         message = {**self._message, "tool_calls": self._calls}
+        if self._parts:
+            opening = [{"type": "text", "text": text}] if (text := message.get("content")) else []
+            message["content"] = opening + self._parts
         choice = {"message": message, "finish_reason": self._reason}
         return {"choices": [choice], "usage": self._usage} if self._done else None
 
@@ -95,11 +115,7 @@ class OpenAIChat(Client):
     _url_variable = "OPENAI_BASE_URL"
     _key_variables: ClassVar[tuple[str, ...]] = ("OPENAI_API_KEY",)
     _assembly = _ChatAssembly
-
-    def _find_key(self, has_base_url: bool) -> str:
-        if has_base_url and not self._is_official:
-            return ""  # OpenAI's key is not for another company's server.
-        return super()._find_key(has_base_url)
+    _key_hosts: ClassVar[tuple[str, ...]] = ()  # A local server is not OpenAI's either.
 
     def _path(self, stream: bool) -> str:
         return "/chat/completions"
@@ -112,10 +128,9 @@ class OpenAIChat(Client):
             self._is_official or _REASONING_MODEL.match(self.name)
         )
         if not is_openai:
-            sent = _for_chat_templates(sent)
-        is_mistral = _MISTRAL_MODEL.search(self.name)
-        if is_mistral:
-            _shorten_ids(sent)
+            sent = for_chat_templates(sent)
+        if _MISTRAL_MODEL.search(self.name):
+            sent = for_mistral(sent)
         return present(
             model=self.name,
             messages=sent,
@@ -162,36 +177,3 @@ def read_usage(usage: Wire | None, input: str, output: str) -> Usage | None:
         cache_read_tokens=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
         cache_write_tokens=cache.get("cache_write_tokens") or 0,
     )
-
-
-def _for_chat_templates(messages: list[Wire]) -> list[Wire]:
-    """Many open models' templates want one system message, first, and then strict turns."""
-    sent: list[Wire] = []
-    for message in messages:
-        last = sent[-1] if sent else {}
-        if message["role"] == "system" and last.get("role", "system") != "system":
-            message = {**message, "role": "user"}
-        is_repeat = message["role"] == last.get("role") and message["role"] != "tool"
-        if is_repeat and not last.get("tool_calls"):
-            content = _joined(last.get("content"), message.get("content"))
-            sent[-1] = {**last, **message, "content": content}
-        else:
-            sent.append(message)
-    return sent
-
-
-def _joined(*contents: str | list[Wire] | None) -> str | list[Wire]:
-    given = [content for content in contents if content]
-    if all(isinstance(content, str) for content in given):
-        return "\n\n".join(map(str, given))
-    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in given)
-    return [part for parts in lists for part in parts]
-
-
-def _shorten_ids(messages: list[Wire]) -> None:
-    """Mistral's models take only ids of nine letters and digits."""
-    for message in messages:
-        for holder in (message, *(message.get("tool_calls") or ())):
-            key = "tool_call_id" if holder is message else "id"
-            if key in holder and not re.fullmatch(r"[a-zA-Z0-9]{9}", holder[key]):
-                holder[key] = sha256(holder[key].encode(errors="replace")).hexdigest()[:9]

@@ -13,6 +13,7 @@ from attrs import field, frozen
 from httpx_sse import EventSource
 from pydantic_core import PydanticSerializationError, to_json
 
+from loom.errors import ConfigError
 from loom.llm.errors import BrokenReplyError, ModelError, TransportError
 from loom.llm.failures import error_from, wait_before_retry
 from loom.message.blocks import compact_json
@@ -32,6 +33,12 @@ def encoded(body: Wire) -> bytes:
         return to_json(body, inf_nan_mode="null")
     except PydanticSerializationError:  # A lone surrogate, which no provider accepts.
         return compact_json(body).encode(errors="replace")
+
+
+def check_client(client: object) -> None:
+    if not isinstance(client, httpx.AsyncClient):
+        kind = f"{type(client).__module__}.{type(client).__name__}"
+        raise ConfigError(f"client must be an httpx.AsyncClient, not a {kind}.")
 
 
 @cache

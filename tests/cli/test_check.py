@@ -188,9 +188,8 @@ def test_a_late_result_moves_back_and_the_rest_of_the_file_stays(loom, save):
 
 
 def test_a_fault_that_no_edit_can_mend_still_fails(loom, save):
-    body = {"thinking": {"type": "enabled"}, "messages": [ASK, *ROUND]}
-    ran = loom("check", save(body), "--fix", "out.json")
-    assert ran.code == 1 and "not mended" in ran.out and "turn thinking off" in ran.out
+    ran = loom("check", save([chat_result("a")]), "--fix", "out.json")
+    assert ran.code == 1 and "not mended" in ran.out and "no messages" in ran.out
 
 
 def test_plain_text_that_only_anthropic_rejects_gets_a_note(loom, save):
@@ -270,3 +269,18 @@ def test_a_wrong_type_anywhere_gives_a_message_and_no_crash(case, save, capsys):
                 run(save(data), format=None, fix="-")
             except CommandError as error:
                 assert "chat.json" in str(error)
+
+
+@pytest.mark.parametrize("data", [{"city": "Oslo"}, [{"city": "Oslo"}], [1], 0])
+def test_a_tools_bare_data_becomes_json_text(data):
+    transcript = Transcript("t", [ASK, chat_call("c"), chat_result("c", data)], {})
+    assert [finding.index for finding in findings(transcript)] == [2]
+    fix(transcript)
+    assert json.loads(transcript.items[2]["content"]) == data
+
+
+def test_a_budget_is_turned_off_where_the_opening_thought_is_gone():
+    items = [ASK, claude("assistant", use("c")), claude("user", used("c"))]
+    body = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
+    fix(transcript := Transcript("t", items, body, Format.ANTHROPIC))
+    assert (findings(transcript), body) == ([], {"thinking": {"type": "disabled"}})

@@ -221,12 +221,41 @@ async def test_keys_come_from_the_usual_variable(name, api, variable, monkeypatc
     assert any(value.endswith(KEY) for value in server.requests[0].headers.values())
 
 
-async def test_openais_key_does_not_go_to_other_servers(monkeypatch):
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic", "gemini", "ollama"])
+async def test_the_usual_key_goes_only_where_it_belongs(provider, monkeypatch):
+    for name in ("OPENAI", "ANTHROPIC", "GEMINI", "OLLAMA"):
+        monkeypatch.setenv(f"{name}_API_KEY", KEY)
+    server = Server(failure(401, "Who are you?"))
+    options = {"base_url": "https://other.test/v1", "client": server.client}
+    with pytest.raises(AuthenticationError, match="No key was sent"):
+        await connect(f"{provider}:m", **options).invoke(ASK)
+    for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "OLLAMA_HOST"):
+        monkeypatch.setenv(name, "https://other.test")
+    with pytest.raises(AuthenticationError, match=r"you\?$"):
+        await connect(f"{provider}:m", **options).invoke(ASK)
+    assert [KEY in str(request.headers.raw) for request in server.requests] == [False, True]
+
+
+async def test_openais_key_does_not_go_to_a_local_server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     server = Server(HELLO[CHAT])
-    await OpenAIChat("m", base_url="https://other.test/v1", client=server.client).invoke(ASK)
+    await OpenAIChat("m", base_url="http://localhost:8080", client=server.client).invoke(ASK)
     await Ollama("m", client=server.client).invoke(ASK)
     assert ["authorization" in request.headers for request in server.requests] == [False, False]
+
+
+async def test_tools_are_specs():
+    with pytest.raises(ConfigError, match="Pass ToolSpecs"):
+        await Server(HELLO[CHAT]).model(CHAT).invoke(ASK, tools=[{"type": "function"}])
+
+
+async def test_a_chat_stream_may_lack_its_finish_reason_but_not_its_usage_too():
+    usage = {"usage": {"prompt_tokens": 3, "completion_tokens": 1}}
+    reply = await Server(streamed(START + sse(usage, "[DONE]"))).model(CHAT).invoke(ASK)
+    assert reply.text == "Hel"
+    for ending in (usage, "[DONE]"):
+        with pytest.raises(BrokenReplyError):
+            await Server(streamed(START + sse(ending))).model(CHAT).invoke(ASK)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +265,7 @@ async def test_openais_key_does_not_go_to_other_servers(monkeypatch):
         ("acme:m", {}, "anthropic, gemini"),
         ("openai:m", {"base_url": "localhost:8080"}, "http://"),
         ("openai:m", {"seed": 1}, "extra="),
+        ("openai:m", {"client": object()}, "httpx.AsyncClient"),
         ("openai:m", {"thinking": 1024}, "effort"),
         ("openai:m", {"stop": ["x"]}, "OpenAIChat"),
         ("openai:m", {"max_tokens": 0}, "max_tokens"),

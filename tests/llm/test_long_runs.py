@@ -1,15 +1,17 @@
 """Strict fakes of the providers accept every window of a long, compacted run."""
 
 import json
+from functools import partial
 from itertools import cycle, pairwise
 from random import Random
 
 import httpx
 import pytest
 
-from loom.agent import AgentState, ask, build_agent
+from loom.agent import AgentState, agent_node, ask, build_agent
+from loom.graph import END, START, Builder
 from loom.memory import Conversation, Memory
-from loom.message import System, ToolResult, ToolSpec, User, trim_messages
+from loom.message import Assistant, System, ToolCall, ToolResult, ToolSpec, User, trim_messages
 from loom.tool import tool
 from tests.llm import rules
 from tests.llm.mocks import CLIENTS, Server
@@ -17,6 +19,12 @@ from tests.llm.mocks import CLIENTS, Server
 pytestmark = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 LOOKUP = ToolSpec("lookup", "Finds a record.", {"properties": {"n": {"type": "integer"}}})
 OTHER = ToolSpec("other")
+
+
+@tool(read_only=True)
+async def lookup(n: int) -> str:
+    """Finds a record."""
+    return f"record {n} " * 60
 
 
 class Fake:
@@ -113,13 +121,8 @@ async def test_every_compacted_window_is_accepted(api, thinking, anyio_backend):
 
 
 @pytest.mark.parametrize(("api", "thinking"), [*((a, "low") for a in CLIENTS), ("anthropic", 1024)])
-@pytest.mark.parametrize("scope", ["compact", "ledger", "full"])
+@pytest.mark.parametrize("scope", ["compact", "ledger", "scoped", "full"])
 async def test_every_context_scope_is_accepted(api, thinking, scope, anyio_backend):
-    @tool(read_only=True)
-    async def lookup(n: int) -> str:
-        """Finds a record."""
-        return f"record {n} " * 60
-
     fake, _, model = connect_fake(api, thinking=thinking)
     memory = Memory(budget=100_000 if scope == "full" else 3000)
     agent = build_agent(model, tools=[lookup], memory=memory, context_scope=scope)
@@ -127,6 +130,35 @@ async def test_every_context_scope_is_accepted(api, thinking, scope, anyio_backe
     for n in range(15):
         state = (await agent.execute(ask(f"Question {n}").apply(state))).state
     assert fake.turn > 20 and fake.rejections == []
+
+
+@pytest.mark.parametrize(("api", "thinking"), [*((a, "low") for a in CLIENTS), ("anthropic", 1024)])
+@pytest.mark.parametrize("first", ["compact", "ledger"])
+async def test_a_scoped_node_after_another_is_accepted(api, thinking, first, anyio_backend):
+    fake, _, model = connect_fake(api, thinking=thinking)
+    node = partial(agent_node, model, tools=[lookup], memory=Memory(budget=3000))
+    graph = (
+        Builder(AgentState)
+        .add_node("gather", node(instructions="Gather.", context_scope=first))
+        .add_node("write", node(context_scope="scoped", inherit_context_from="gather"))
+        .add_sequence(START, "gather", "write", END)
+        .build()
+    )
+    state = AgentState()
+    for n in range(8):
+        state = (await graph.execute(ask(f"Question {n}").apply(state))).state
+    assert fake.turn > 40 and fake.rejections == []
+
+
+@pytest.mark.parametrize("api", CLIENTS)
+async def test_a_window_may_open_with_a_pinned_exchange(api, anyio_backend):
+    fake, _, model = connect_fake(api)
+    pinned = [Assistant([ToolCall("c", "lookup")]), ToolResult("4", call_id="c", pinned=True)]
+    history = [System("Be brief."), User("word " * 900), *pinned, User("And now?")]
+    window = trim_messages(history, 200)
+    assert window[1] == pinned[0]
+    await model.invoke(window)
+    assert fake.rejections == []
 
 
 async def test_providers_can_take_turns(anyio_backend):

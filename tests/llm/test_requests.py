@@ -19,6 +19,7 @@ from loom.memory import Summarizer, SummarizerConfig, keep_message_count
 from loom.memory import trigger_summary_on_message_count as on_count
 from loom.message import (
     Assistant,
+    Opaque,
     StopReason,
     System,
     Text,
@@ -376,3 +377,21 @@ async def test_each_call_is_reported_once(monkeypatch):
 def test_httpx_is_imported_on_use():
     code = "import sys, loom.llm; loom.llm.connect('ollama:m'); sys.exit('httpx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_mistral_streams_parts_and_then_text():
+    def thought(*texts):
+        return {"type": "thinking", "thinking": [{"type": "text", "text": t} for t in texts]}
+
+    pieces = ["", [thought("H")], [thought("m"), {"type": "text", "text": "Hel"}], "lo"]
+    events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
+    server = Server(streamed(sse(*events, {"choices": [{"finish_reason": "stop"}]}, "[DONE]")))
+    reply = await server.model("openai_chat").invoke([User("Hi")])
+    assert reply.content == (Opaque("openai", thought("H", "m")), Text("Hello"))
+
+
+async def test_mistral_gets_a_reply_between_a_result_and_the_user():
+    server = Server(HELLO["openai_chat"])
+    history = [User("Hi"), Assistant([ToolCall("c", "f")]), ToolResult("4", "c"), User("So?")]
+    await server.model("openai_chat", "mistral-small", base_url="https://m.test").invoke(history)
+    assert [m["role"] for m in server.body["messages"]][2:] == ["tool", "assistant", "user"]

@@ -1,16 +1,18 @@
 """What Anthropic's Messages API rejects."""
 
-import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import TypeAlias
 
 from attrs import frozen
 
-from loom.cli.formats import Wire, parts_of
+from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, OpenCalls, quoted
+from loom.message.wire.anthropic_blocks import SERVER_CALLS
+from loom.message.wire.calls import ILLEGAL
+from loom.message.wire.reading import Wire
 
-_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _Placed: TypeAlias = tuple[int, Wire]
 
 
@@ -91,7 +93,7 @@ def _ids(turns: Sequence[_Turn]) -> Iterator[Finding]:
     for turn in turns:
         for index, block in turn.of_type("tool_use"):
             id = str(block.get("id"))
-            if not re.fullmatch(r"[a-zA-Z0-9_-]+", id):
+            if not id or ILLEGAL.search(id):
                 yield Finding(
                     index, f"the call id {quoted(id)} may hold only a-z, A-Z, 0-9, _ and -"
                 )
@@ -110,7 +112,7 @@ def _server_tools(turns: Sequence[_Turn]) -> Iterator[Finding]:
     for turn in turns:
         for index, block in turn.blocks:
             id = str(block.get("tool_use_id"))
-            if block.get("type") in _SERVER_CALLS:
+            if block.get("type") in SERVER_CALLS:
                 waiting[str(block.get("id"))] = index, block
             elif str(block.get("type")).endswith("_tool_result") and not waiting.pop(id, None):
                 reason = f"the server tool result {quoted(id)} has no earlier call"
@@ -140,7 +142,7 @@ def _roles(turns: Sequence[_Turn]) -> Iterator[Finding]:
     for index, block in [placed for turn in turns for placed in turn.blocks][1:]:
         if block.get("type") == "compaction" and block.get("signature"):
             yield Finding(index, "only the newest compaction block may be sent, and it goes first")
-    if turns[-1].role == "assistant" and not turns[-1].of_type("tool_use", *_SERVER_CALLS):
+    if turns[-1].role == "assistant" and not turns[-1].of_type("tool_use", *SERVER_CALLS):
         reason = "models without prefill reject a history that ends with the assistant"
         yield Finding(turns[-1].first, reason, certain=False)
 
@@ -162,4 +164,4 @@ def _opening_thought(turns: Sequence[_Turn], body: Wire) -> Iterator[Finding]:
                 "with a thinking budget, the ongoing tool turn must open with its thinking block; "
                 "put the block back, or turn thinking off"
             )
-            yield Finding(index, reason)
+            yield Finding(index, reason, partial(body.update, thinking={"type": "disabled"}))

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from loom.cli.formats import Wire, parts_of
+from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, quoted
+from loom.message.wire.gemini_parts import NO_SIGNATURE
+from loom.message.wire.reading import Wire
 
 _CALL = ("functionCall", "function_call")
 _RESPONSE = ("functionResponse", "function_response")
 _SIGNATURE = ("thoughtSignature", "thought_signature")
-_PLACEHOLDER = "skip_thought_signature_validator"
 
 
 def contents(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
@@ -101,5 +102,5 @@ def _signatures(items: Sequence[Wire], model: str) -> Iterator[Finding]:
         calls = [part for part in parts_of(item, "parts") if any(map(part.get, _CALL))]
         if calls and not any(map(calls[0].get, _SIGNATURE)):
             reason = "Gemini 3 and later need a `thoughtSignature` on each step's first call"
-            mend = partial(calls[0].update, thoughtSignature=_PLACEHOLDER)
+            mend = partial(calls[0].update, thoughtSignature=NO_SIGNATURE)
             yield Finding(index, reason, mend, certain=bool(version))

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from loom.cli.formats import Wire, parts_of
+from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, OpenCalls, quoted
+from loom.message.blocks import compact_json
 from loom.message.wire.calls import MAX_ID_LENGTH
+from loom.message.wire.reading import Wire
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -17,7 +19,11 @@ def chat(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
         role = item.get("role")
         if role == "tool":
             yield from calls.answer(index, item.get("tool_call_id"))
-            if any(part.get("type") != "text" for part in parts_of(item)):
+            content = item.get("content")
+            if _is_data(content):
+                mend = partial(item.update, content=compact_json(content))
+                yield Finding(index, "a tool's data must be written as a JSON string", mend)
+            elif any(part.get("type") != "text" for part in parts_of(item)):
                 yield Finding(index, "a tool message can hold only text")
         else:
             yield from calls.close()
@@ -26,6 +32,13 @@ def chat(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
         elif role in ("user", "system", "developer", "tool") and item.get("content") is None:
             yield Finding(index, "the message has no content", partial(item.update, content=""))
     yield from calls.close()
+
+
+def _is_data(content: object) -> bool:
+    """Whether this is a tool's return value, where text or a list of parts should stand."""
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and "type" in part for part in content)
+    return not isinstance(content, str | None)
 
 
 def _assistant(index: int, item: Wire, calls: OpenCalls) -> Iterator[Finding]:

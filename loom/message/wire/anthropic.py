@@ -14,15 +14,32 @@ from loom.message.wire import anthropic_blocks as blocks
 from loom.message.wire import media
 from loom.message.wire.anthropic_blocks import FORMAT
 from loom.message.wire.calls import CallIds
-from loom.message.wire.native import hints_of, keep, unknown
-from loom.message.wire.reading import Item, Wire, as_dicts, copied, read_each, string
-from loom.message.wire.turns import EMPTY, Turn, add_turn, as_user_text, messages_of, steps_of
+from loom.message.wire.native import hints_of, keep, restored, unknown
+from loom.message.wire.reading import (
+    Item,
+    Wire,
+    content_parts,
+    copied,
+    only_messages,
+    read_each,
+    string,
+)
+from loom.message.wire.turns import (
+    EMPTY,
+    Turn,
+    add_turn,
+    as_user_text,
+    instruction_blocks,
+    messages_of,
+    steps_of,
+)
 
 _KINDS: dict[str, type[System | User | Assistant]] = {
     "user": User,
     "assistant": Assistant,
     "system": System,
 }
+_INPUTS = (User, ToolResult)
 
 
 def from_anthropic(
@@ -41,12 +58,12 @@ def from_anthropic(
     if isinstance(system, str):
         history.append(System(system))
     elif system is not None:
-        content = read_each(system, "Anthropic system block", blocks.read_block)
+        content = list(read_each(system, "Anthropic system block", blocks.read_block))
         history.append(System(content, native=keep(FORMAT, list=True)))
-    turns = read_each(messages, "Anthropic message", _read_turn)
-    history += messages_of(FORMAT, turns, _same_side)
-    is_fragment = not after and turns and turns[0].kind is Assistant
-    if is_fragment or not any(type(p) is Thinking for turn in turns for p in turn.pieces):
+    read = messages_of(FORMAT, read_each(messages, "Anthropic message", _read_turn), _same_side)
+    history += read
+    is_fragment = not after and read and type(read[0]) is Assistant
+    if is_fragment or Thinking not in {type(b) for message in read for b in message.content}:
         return tuple(history)
     request = _write([*after, *history], tools, stamp_from=len(after))
     return tuple(request.history[len(after) :])
@@ -60,7 +77,7 @@ def to_anthropic(
     Thinking is left out where something ahead of it has changed. Give the request's `tools` for
     a change in them to count too.
     """
-    request = _write(list(history), tools)
+    request = _write(only_messages(history), tools)
     for turn in request.bare:
         if len(content := turn["content"]) == 1 and len(content[0]) == 2 and "text" in content[0]:
             turn["content"] = content[0]["text"]
@@ -96,10 +113,12 @@ def allows_thinking_budget(messages: Sequence[Wire]) -> bool:
     return opening in (None, "thinking", "redacted_thinking")
 
 
+def _is_instruction(message: Message) -> bool:
+    return type(message) is System and "outer" not in hints_of(message.native, FORMAT)
+
+
 def _same_side(first: Message, second: Message) -> bool:
-    if isinstance(first, User | ToolResult):
-        return isinstance(second, User | ToolResult)
-    return type(first) is type(second)
+    return type(first) is type(second) or (type(first) in _INPUTS and type(second) in _INPUTS)
 
 
 def _read_turn(data: Wire) -> Turn:
@@ -114,7 +133,7 @@ def _read_turn(data: Wire) -> Turn:
         hints["outer"] = unknown(data, ("role", "content"))
     if isinstance(content, str):
         return Turn(_KINDS[role], [Text(content)], hints)
-    parts = as_dicts(content, "content")
+    parts = content_parts(content)
     pieces: list[Block | ToolResult] = [
         blocks.read_result(part)
         if part.get("type") == "tool_result" and role == "user"
@@ -160,7 +179,7 @@ class _Request:
         self._stamp_from = len(history) if stamp_from is None else stamp_from
         self._ids = CallIds(plain=True)
         self._server_calls: set[str] = set()
-        start = next((i for i, m in enumerate(history) if type(m) is not System), len(history))
+        start = next((i for i, m in enumerate(history) if not _is_instruction(m)), len(history))
         self.system = self._system(history[:start])
         for index in range(start, len(history)):
             message = history[index]
@@ -173,6 +192,8 @@ class _Request:
             elif isinstance(message, User):
                 content = blocks.write_input(message.content) or [{"type": "text", "text": EMPTY}]
                 self._add("user", content, hints)
+            elif "outer" in hints and not message.content:  # It changes a setting, such as effort.
+                self.turns.append(restored({"role": "system", "content": []}, hints, "outer"))
             elif "inline" in hints and self._takes_system(index):
                 self._add("system", blocks.write_input(message.content), hints)
             elif message.text.strip():
@@ -183,8 +204,8 @@ class _Request:
         return {**system, "messages": self.turns}
 
     def _system(self, messages: list[Message]) -> str | list[Wire] | None:
-        content = blocks.write_input(b for m in messages for b in m.content if type(b) is Text)
-        text = "\n\n".join([block["text"] for block in content])
+        content = blocks.write_input(instruction_blocks(FORMAT, messages))
+        text = "\n\n".join([block["text"] for block in content if block.get("type") == "text"])
         self._prefix.pending += ("system", {"text": text})
         if any("list" in hints_of(m.native, FORMAT) for m in messages):
             return content
@@ -224,7 +245,7 @@ class _Request:
         if isinstance(block, Text):
             return blocks.write_text(block)
         if isinstance(block, ToolCall):
-            return blocks.write_call(block, self._ids.for_call(block.id))
+            return blocks.write_call(block, self._ids)
         if isinstance(block, Thinking):
             sent = blocks.is_signed(block) and (index >= self._stamp_from or self._holds(block))
             return blocks.write_thinking(block) if sent else None
@@ -243,19 +264,23 @@ class _Request:
 
     def _is_paired(self, index: int, data: Wire) -> bool:
         """False for half of a server tool's exchange, as a cut or an interruption leaves it."""
-        if "tool_use_id" in data and data.get("type") != "tool_result":
+        if str(data.get("type")).endswith("_tool_result") and "tool_use_id" in data:
             # A finished reply at the very end is being read back, not sent.
             last = self.history[-1]
             is_paused = isinstance(last, Assistant) and last.stop_reason is StopReason.PAUSE
             is_final = index == len(self.history) - 1 and not is_paused
             return is_final or str(data["tool_use_id"]) in self._server_calls
-        if not str(data.get("type")).endswith("_tool_use"):
-            return True
+        id = str(data.get("id"))
+        if data.get("type") in blocks.SERVER_CALLS and self._is_abandoned(index, id):
+            return False
+        self._server_calls.add(id)
+        return True
+
+    def _is_abandoned(self, index: int, id: str) -> bool:
+        """Whether the user speaks again before this server call has its result."""
         for later in map(self.history.__getitem__, range(index, len(self.history))):
             if isinstance(later, User):
-                return False
-            answered = (b.data.get("tool_use_id") for b in later.content if type(b) is Opaque)
-            if data.get("id") in answered:
+                return True
+            if id in (b.data.get("tool_use_id") for b in later.content if type(b) is Opaque):
                 break
-        self._server_calls.add(str(data.get("id")))
-        return True
+        return False

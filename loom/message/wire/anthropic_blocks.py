@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from loom.message.blocks import Block, Document, Image, Opaque, Text, Thinking, ToolCall
 from loom.message.messages import ToolResult
 from loom.message.wire import media
-from loom.message.wire.calls import read_call
+from loom.message.wire.calls import ILLEGAL, MAX_ID_LENGTH, CallIds, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Wire, as_dicts, copied, nested, optional_string, string
+from loom.message.wire.reading import Wire, content_parts, copied, nested, optional_string, string
 
 FORMAT = "anthropic"
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
@@ -26,7 +27,8 @@ def read_block(data: Wire, *, alone: bool = False) -> Block:
         id, name, args = string(data, "id"), string(data, "name"), data.get("input")
         extra = unknown(data, ("type", "id", "name", "input"))
         if isinstance(args, dict):
-            return ToolCall(id, name, args, native=keep(FORMAT, extra))
+            is_long = len(id) > MAX_ID_LENGTH and not ILLEGAL.search(id)
+            return ToolCall(id, name, args, native=keep(FORMAT, extra, own_id=is_long))
         return read_call(FORMAT, id, name, args, extra)
     if kind == "thinking":
         native = keep(FORMAT, unknown(data, ("type", "thinking", "signature")))
@@ -60,7 +62,7 @@ def read_result(data: Wire) -> ToolResult:
     elif content is None:
         blocks, shape = [], "absent"
     else:
-        blocks = [read_block(block) for block in as_dicts(content, "content")]
+        blocks = [read_block(block) for block in content_parts(content)]
         shape = "list" if not blocks or is_plain(blocks) else None
     extra = unknown(data, ("type", "tool_use_id", "content", *(["is_error"] if failed else [])))
     native = keep(FORMAT, extra, content=shape)
@@ -88,10 +90,8 @@ def write_input(blocks: Iterable[Block]) -> list[Wire]:
     for block in blocks:
         if isinstance(block, Text):
             data = write_text(block)
-        elif isinstance(block, Opaque) and block.format == FORMAT:
-            data = copied(block.data)
         else:
-            data = media.write_file(FORMAT, block, _write_file) if media.is_file(block) else None
+            data = media.write_attachment(FORMAT, block, _write_file)
             data = data or write_text(Text(media.stand_in(block)))
         if data:
             written.append(data)
@@ -135,9 +135,11 @@ def write_result(message: ToolResult, id: str) -> Wire:
     return restored(data, hints)
 
 
-def write_call(call: ToolCall, id: str) -> Wire:
+def write_call(call: ToolCall, ids: CallIds) -> Wire:
+    hints = hints_of(call.native, FORMAT)
+    id = ids.for_call(call.id, as_read="own_id" in hints)
     data = {"type": "tool_use", "id": id, "name": call.name, "input": copied(call.args)}
-    return restored(data, hints_of(call.native, FORMAT))
+    return restored(data, hints)
 
 
 def is_signed(block: Thinking) -> bool:

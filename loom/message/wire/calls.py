@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
@@ -11,7 +12,7 @@ from loom.message.wire.native import keep
 from loom.message.wire.reading import Wire
 
 _strict_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
-_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 MAX_ID_LENGTH = 64
 
 
@@ -19,6 +20,8 @@ def read_call(
     format: str, id: str, name: str, arguments: object, extra: Wire | None = None, **hints: Any
 ) -> ToolCall:
     """A call from its arguments as a model wrote them, which may be anything."""
+    if legal_name(name) != name:
+        hints["any_name"] = True  # Compatible servers take names that OpenAI does not.
     text = arguments if isinstance(arguments, str) else json.dumps(arguments or {})
     try:
         args = json.loads(text) if text.strip() else {}
@@ -40,11 +43,21 @@ def arguments_text(call: ToolCall, hints: Mapping[str, Any]) -> str:
     return call.args_json
 
 
+@lru_cache(1024)
+def legal_name(name: str) -> str:
+    """A function's name as OpenAI takes it. Gemini's may hold dots and colons."""
+    return legal_id(name, plain=True)
+
+
+def function_name(call: ToolCall, hints: Mapping[str, Any]) -> str:
+    return call.name if "any_name" in hints else legal_name(call.name)
+
+
 def legal_id(id: str, *, plain: bool = False) -> str:
     """`id`, unless it is empty, too long or, with `plain`, more than letters, digits, _ and -."""
-    if 0 < len(id) <= MAX_ID_LENGTH and not (plain and _ILLEGAL.search(id)):
+    if 0 < len(id) <= MAX_ID_LENGTH and not (plain and ILLEGAL.search(id)):
         return id
-    return f"{_ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
+    return f"{ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
 
 
 class CallIds:
@@ -56,15 +69,16 @@ class CallIds:
         self._waiting: dict[str, list[str]] = {}
         self._answered = False
 
-    def for_call(self, id: str) -> str:
+    def for_call(self, id: str, *, as_read: bool = False) -> str:
+        """`as_read` keeps an id that is unusual, but came from this very format."""
         if self._answered:
             self._answered = False
             self._waiting.clear()
-        sent = legal = legal_id(id, plain=self._plain)
-        while sent in self._uses:
+        sent = legal = id if as_read else legal_id(id, plain=self._plain)
+        while sent in self._uses and not as_read:
             self._uses[legal] += 1
             sent = f"{legal[:54]}_{self._uses[legal]}"
-        self._uses[sent] = 1
+        self._uses.setdefault(sent, 1)
         self._waiting.setdefault(id, []).append(sent)
         return sent
 

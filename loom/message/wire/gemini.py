@@ -1,48 +1,28 @@
-"""Gemini's generateContent: contents and the system instruction."""
+"""Writing Gemini's contents and system instruction."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from loom.message.blocks import Block, Text, ToolCall, compact_json
-from loom.message.errors import WireFormatError
+from loom.message.blocks import Block, Text, ToolCall
 from loom.message.messages import Assistant, Message, System, ToolResult, User
 from loom.message.wire import gemini_parts as parts
-from loom.message.wire.calls import CallIds
-from loom.message.wire.gemini_parts import FORMAT, spelled
-from loom.message.wire.native import hints_of, keep, restored, unknown
+from loom.message.wire.calls import MAX_ID_LENGTH, CallIds
+from loom.message.wire.gemini_parts import FORMAT, NO_SIGNATURE, spelled
+from loom.message.wire.native import hints_of, restored
 from loom.message.wire.reading import (
-    Item,
     Wire,
-    as_dicts,
     copied,
-    nested,
-    optional_string,
-    read_each,
-    string,
+    only_messages,
 )
-from loom.message.wire.turns import EMPTY, Turn, add_turn, as_user_text, messages_of, steps_of
-
-# Gemini 3 wants a signature on each step's first call. This one stands for "not written by you".
-NO_SIGNATURE = "skip_thought_signature_validator"
-_OPENING = "[The conversation is under way.]"
-
-
-def from_gemini(
-    contents: str | Iterable[Item], system: str | Item | list[str | Item] | None = None
-) -> tuple[Message, ...]:
-    """Read Gemini contents and a system instruction: dicts, or the SDK's objects."""
-    history: list[Message] = []
-    if isinstance(system, str):
-        history.append(System(system))
-    elif system is not None:
-        if isinstance(system, list):
-            system = {"parts": [{"text": p} if isinstance(p, str) else p for p in system]}
-        history += read_each([system], "Gemini system instruction", _read_system)
-    if isinstance(contents, str):
-        return (*history, User(contents))
-    turns = read_each(contents, "Gemini content", Reader().turn)
-    return (*history, *messages_of(FORMAT, turns, lambda a, b: type(a) is type(b)))
+from loom.message.wire.turns import (
+    EMPTY,
+    OPENING,
+    add_turn,
+    as_user_text,
+    instruction_blocks,
+    steps_of,
+)
 
 
 def to_gemini(history: Iterable[Message]) -> Wire:
@@ -50,10 +30,10 @@ def to_gemini(history: Iterable[Message]) -> Wire:
     system: Wire = {"parts": []}
     writer = _Writer()
     leading = True
-    for message in history:
+    for message in only_messages(history):
         leading = leading and isinstance(message, System)
         if leading:
-            system["parts"] += parts.write_input(b for b in message.content if type(b) is Text)
+            system["parts"] += parts.write_input(instruction_blocks(FORMAT, [message]))
             restored(system, hints_of(message.native, FORMAT))
         else:
             writer.add(message)
@@ -61,95 +41,6 @@ def to_gemini(history: Iterable[Message]) -> Wire:
     if system["parts"]:
         return {"systemInstruction": system, "contents": contents}
     return {"contents": contents}
-
-
-def _read_system(data: Wire) -> System:
-    blocks = [parts.read_part(part) for part in as_dicts(data.get("parts"), "parts")]
-    return System(blocks, native=keep(FORMAT, unknown(data, ("parts",))))
-
-
-class Reader:
-    """Reads turns in order. Gemini's ids are optional, so it makes them up from `stem`."""
-
-    def __init__(self, stem: str = "call") -> None:
-        self._stem = stem
-        self._count = 0
-        self._waiting: list[ToolCall] = []
-        self._after_model = False
-
-    def turn(self, data: Wire) -> Turn:
-        role = data.get("role")
-        if role not in ("model", "user", "function", "tool", None):
-            raise WireFormatError(f"the role {role!r} is not user or model")
-        if "content" in data:
-            raise WireFormatError("a Gemini content has `parts`, not `content`")
-        is_model = role == "model"
-        if is_model and not self._after_model:
-            self._waiting = []
-        self._after_model = is_model
-        earlier = len(self._waiting)
-        pieces: list[Block | ToolResult] = []
-        for part in as_dicts(data.get("parts") or [], "parts"):
-            if is_model and (key := spelled(part, "functionCall")):
-                self._waiting.append(self._call(part, key, first=len(self._waiting) == earlier))
-                pieces.append(self._waiting[-1])
-            elif not is_model and (key := spelled(part, "functionResponse")):
-                pieces.append(self._result(part, key))
-            else:
-                pieces.append(parts.read_part(part))
-        hints: Wire = {} if role in ("model", "user") else {"role": role or "absent"}
-        if extra := unknown(data, ("role", "parts")):
-            hints["outer"] = extra
-        return Turn(Assistant if is_model else User, pieces, hints)
-
-    def _call(self, part: Wire, key: str, *, first: bool) -> ToolCall:
-        call, extra = nested(part, key), unknown(part, (key,))
-        unsigned = first and not spelled(extra, "thoughtSignature")
-        if first and extra.get("thoughtSignature") == NO_SIGNATURE:
-            del extra["thoughtSignature"]
-        self._count += 1
-        native = keep(
-            FORMAT,
-            extra,
-            inner=unknown(call, ("id", "name", "args")),
-            key=key != "functionCall" and key,
-            no_id=not call.get("id"),
-            no_args="args" not in call,
-            unsigned=unsigned,
-        )
-        id = string(call, "id") if call.get("id") else f"{self._stem}_{self._count}"
-        args = {} if call.get("args") is None else nested(call, "args")
-        return ToolCall(id, string(call, "name"), args, native=native)
-
-    def _result(self, part: Wire, key: str) -> ToolResult:
-        data = nested(part, key)
-        id, name = data.get("id"), string(data, "name")
-        waiting = self._waiting
-        position = next((i for i, call in enumerate(waiting) if call.id == id), None)
-        if position is None:
-            position = next((i for i, call in enumerate(waiting) if call.name == name), None)
-        call = None if position is None else waiting.pop(position)
-        call_id = call.id if call else optional_string(data, "id") or name
-        echoed = None if call and "no_id" in hints_of(call.native, FORMAT) else call_id
-        response = {} if data.get("response") is None else nested(data, "response")
-        field, value = next(iter(response.items()), (None, None))
-        is_text = len(response) == 1 and isinstance(value, str)
-        text = response[str(field)] if is_text else compact_json(copied(response))
-        files = [parts.read_part(file) for file in as_dicts(data.get("parts") or [], "parts")]
-        native = keep(
-            FORMAT,
-            unknown(part, (key,)),
-            inner=unknown(data, ("id", "name", "response", *(["parts"] if files else []))),
-            key=key != "functionResponse" and key,
-            id=id != echoed and [id],
-            name=(call is None or call.name != name) and name,
-            field=is_text and field not in ("output", "error") and field,
-            json=not is_text,
-            parts=bool(files),
-            out_of_order=bool(position),
-        )
-        failed = response.get("error") not in (None, False)
-        return ToolResult([Text(text), *files], call_id, is_error=failed, native=native)
 
 
 class _Writer:
@@ -183,7 +74,7 @@ class _Writer:
         turns = self._turns
         opens_with_model = len(turns) > 1 and turns[0]["role"] == "model"
         if opens_with_model and not all("text" in part for part in turns[0]["parts"]):
-            turns.insert(0, {"role": "user", "parts": [{"text": _OPENING}]})
+            turns.insert(0, {"role": "user", "parts": [{"text": OPENING}]})
         for turn, role in self._roles:
             turn["role"] = role
             if role == "absent":
@@ -205,7 +96,7 @@ class _Writer:
                     content.append(part)
                 continue
             hints = hints_of(block.native, FORMAT)
-            id = self._ids.for_call(block.id)
+            id = self._ids.for_call(block.id, as_read=len(block.id) > MAX_ID_LENGTH)
             call: Wire = (
                 {"name": block.name} if "no_id" in hints else {"id": id, "name": block.name}
             )

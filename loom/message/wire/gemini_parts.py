@@ -8,6 +8,8 @@ from loom.message.wire.native import hints_of, keep, restored, unknown
 from loom.message.wire.reading import Wire, copied, nested, optional_string, string
 
 FORMAT = "gemini"
+# Gemini 3 wants a signature on each step's first call. This one stands for "not written by you".
+NO_SIGNATURE = "skip_thought_signature_validator"
 _SNAKE_CASE = {
     "fileData": "file_data",
     "fileUri": "file_uri",

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 
 from attrs import evolve
 
-from loom.message.blocks import Audio, Block, Document, Image, Media, Native
+from loom.message.blocks import Audio, Block, Document, Image, Media, Native, Opaque
 from loom.message.errors import WireFormatError
 from loom.message.wire.native import hints_of
 from loom.message.wire.reading import Wire, copied
@@ -59,16 +59,26 @@ def read_file(
     return evolve(file, native=Native(format, {"part": template}))
 
 
+def write_attachment(format: str, block: Block, write: Writer) -> Wire | None:
+    """The part for a file or an unknown block, or None where the format cannot carry it."""
+    if isinstance(block, Opaque):
+        return copied(block.data) if block.format == format else None
+    return write_file(format, block, write) if is_file(block) else None
+
+
 def write_file(format: str, file: File, write: Writer) -> Wire | None:
     """The part for `file`, or None where the format cannot carry it."""
+    if template := hints_of(file.native, format).get("part"):
+        return from_template(template, file)
+    return None if file.url is None and file.data is None else write(file)
 
+
+def from_template(template: Wire, file: File) -> Wire:
     def fill(value: Any) -> Any:
         return _PAYLOADS[value[_SLOT]](file) if type(value) is dict and _SLOT in value else value
 
-    if template := hints_of(file.native, format).get("part"):
-        part: Wire = _replaced(copied(template), fill)
-        return part
-    return None if file.url is None and file.data is None else write(file)
+    part: Wire = _replaced(copied(template), fill)
+    return part
 
 
 def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:

@@ -7,9 +7,19 @@ from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thi
 from loom.message.errors import WireFormatError
 from loom.message.messages import Assistant, Message, Role, System, ToolResult, User
 from loom.message.wire import media
-from loom.message.wire.calls import arguments_text, legal_id, read_call
+from loom.message.wire.calls import arguments_text, function_name, legal_id, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import Item, Wire, as_dicts, copied, nested, read_each, string
+from loom.message.wire.reading import (
+    Item,
+    Wire,
+    as_dicts,
+    content_parts,
+    copied,
+    nested,
+    only_messages,
+    read_each,
+    string,
+)
 
 FORMAT = "openai"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -28,7 +38,7 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
     """Write Chat Completions messages."""
     written: list[Wire] = []
     files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
-    for message in history:
+    for message in only_messages(history):
         if files and not isinstance(message, ToolResult):
             written.append({"role": "user", "content": files})
             files = []
@@ -93,7 +103,7 @@ def _read_content(data: Wire) -> tuple[list[Block], str | None]:
         return [Text(content)], None
     if content is None:
         return [], "null" if "content" in data else "absent"
-    blocks = [_read_part(part) for part in as_dicts(content, "content")]
+    blocks = [_read_part(part) for part in content_parts(content)]
     if all(type(block) is Text for block in blocks):
         usual = len(blocks) > 1 and data.get("role") != "assistant"
     else:
@@ -183,15 +193,11 @@ def _write_content(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | l
 
 
 def _write_part(block: Block) -> Wire:
-    part = None
     if isinstance(block, Text):
         hints = hints_of(block.native, FORMAT)
         kind = "refusal" if "refusal" in hints else "text"
-        part = restored({"type": kind, kind: block.text}, hints)
-    elif media.is_file(block):
-        part = media.write_file(FORMAT, block, _write_file)
-    elif isinstance(block, Opaque) and block.format == FORMAT:
-        part = copied(block.data)
+        return restored({"type": kind, kind: block.text}, hints)
+    part = media.write_attachment(FORMAT, block, _write_file)
     return part or {"type": "text", "text": media.stand_in(block)}
 
 
@@ -250,7 +256,8 @@ def _write_call(call: ToolCall, message: Wire) -> None:
     if "custom" in hints:
         kind, body = "custom", {"name": call.name, "input": call.args.get("input", call.args_json)}
     else:
-        kind, body = "function", {"name": call.name, "arguments": arguments_text(call, hints)}
+        kind = "function"
+        body = {"name": function_name(call, hints), "arguments": arguments_text(call, hints)}
     if "legacy" in hints:
         message["function_call"] = body
     else:

@@ -7,12 +7,14 @@ what it led to.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from attrs import evolve
+
 from loom.message.blocks import Block, Opaque, Text, Thinking, ToolCall
 from loom.message.errors import WireFormatError
 from loom.message.messages import Assistant, Message, System, ToolResult, User
 from loom.message.wire import media
 from loom.message.wire import openai_responses_parts as parts
-from loom.message.wire.calls import CallIds, arguments_text, read_call
+from loom.message.wire.calls import MAX_ID_LENGTH, CallIds, arguments_text, function_name, read_call
 from loom.message.wire.native import hints_of, keep, restored, unknown
 from loom.message.wire.openai_responses_parts import FORMAT
 from loom.message.wire.reading import (
@@ -20,6 +22,7 @@ from loom.message.wire.reading import (
     Wire,
     as_dicts,
     copied,
+    only_messages,
     optional_string,
     read_each,
     string,
@@ -31,29 +34,62 @@ def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
     if isinstance(items, str):
         return (User(items),)
     history: list[Message] = []
-    run: list[Block] = []
-    item_ids: list[object] = []
-
-    def end_run(*, followed: bool) -> None:
-        if run:
-            reasoned = any(type(block) is Thinking for block in run)
-            dangling = followed and type(run[-1]) is Thinking
-            native = keep(FORMAT, chain=reasoned and item_ids.copy(), dangling=dangling)
-            history.append(Assistant(run, native=native))
-            run.clear()
-            item_ids.clear()
-
-    def read(item: Wire) -> None:
-        if (message := _read_input(item)) is None:
-            run.extend(_read_output(item, after_text=bool(run) and type(run[-1]) is Text))
-            item_ids.append(optional_string(item, "id"))
+    run = _Run()
+    for item, read in read_each(items, "Responses item", _read_item):
+        if isinstance(read, list):
+            if run.is_answered and not _is_answer(item):
+                history += run.end(followed=False)
+            run.add(item, read)
         else:
-            end_run(followed=True)
-            history.append(message)
+            history += (*run.end(followed=True), read)
+    return (*history, *run.end(followed=False))
 
-    read_each(items, "Responses item", read)
-    end_run(followed=False)
-    return tuple(history)
+
+class _Run:
+    """Neighbouring items on the model's side.
+
+    The calls of built-in tools that the application runs, such as a shell, stay in one run with
+    their outputs. The run ends there, so that a long loop of them can be cut between its rounds.
+    """
+
+    def __init__(self) -> None:
+        self.is_answered = False
+        self._blocks: list[Block] = []
+        self._ids: list[object] = []
+        self._call_ids: set[str] = set()
+
+    def add(self, item: Wire, blocks: list[Block]) -> None:
+        match self._blocks[-1:], blocks:
+            case [Text()], [Text(text, native=None)]:  # It is not to be joined to the last item.
+                blocks = [Text(text, native=keep(FORMAT, opens=True))]
+            case _, [ToolCall(id) as call] if len(id) <= MAX_ID_LENGTH:
+                if id in self._call_ids:  # Some servers restart their ids in each reply.
+                    native = keep(FORMAT, **hints_of(call.native, FORMAT), own_id=True)
+                    blocks = [evolve(call, native=native)]
+                self._call_ids.add(id)
+        self._blocks += blocks
+        self._ids.append(item.get("id"))
+        self.is_answered = _is_answer(item)
+
+    def end(self, *, followed: bool) -> tuple[Assistant, ...]:
+        blocks, ids = self._blocks, self._ids
+        if not blocks:
+            return ()
+        self._blocks, self._ids, self.is_answered = [], [], False
+        if Thinking not in map(type, blocks):
+            return (Assistant(blocks),)
+        dangling = followed and type(blocks[-1]) is Thinking
+        return (Assistant(blocks, native=keep(FORMAT, chain=ids, dangling=dangling)),)
+
+
+def _is_answer(item: Wire) -> bool:
+    """Whether the application wrote this output. The server gives its own an id."""
+    is_output = str(item.get("type")).endswith(("_output", "_approval_response"))
+    return is_output and (not item.get("id") or item["type"] == "local_shell_call_output")
+
+
+def _read_item(item: Wire) -> tuple[Wire, Message | list[Block]]:
+    return item, _read_input(item) or _read_output(item)
 
 
 def to_openai_responses(history: Iterable[Message]) -> list[Wire]:
@@ -62,7 +98,7 @@ def to_openai_responses(history: Iterable[Message]) -> list[Wire]:
     ids = CallIds()
     item_ids: set[object] = set()
     custom_calls: set[str] = set()
-    messages = list(history)
+    messages = only_messages(history)
     for index, message in enumerate(messages, 1):
         hints = hints_of(message.native, FORMAT)
         if isinstance(message, Assistant):
@@ -107,8 +143,9 @@ def _read_input(item: Wire) -> Message | None:
     return User(blocks, native=native) if role == "user" else System(blocks, native=native)
 
 
-def _read_output(item: Wire, *, after_text: bool) -> list[Block]:
+def _read_output(item: Wire) -> list[Block]:
     kind = item.get("type")
+    optional_string(item, "id")
     if kind == "function_call":
         extra = unknown(item, ("type", "call_id", "name", "arguments"))
         id, name = string(item, "call_id"), string(item, "name")
@@ -123,10 +160,10 @@ def _read_output(item: Wire, *, after_text: bool) -> list[Block]:
         raise WireFormatError("it has neither a `role` nor a `type`")
     content = item.get("content")
     if kind not in (None, "message") or content in (None, []):
-        return [Opaque(FORMAT, copied(item))]
+        return [parts.read_picture(item) or Opaque(FORMAT, copied(item))]
     outer = unknown(item, ("role", "content"))
     if isinstance(content, str):
-        native = keep(FORMAT, outer=outer, opens=bool(after_text or outer or not content))
+        native = keep(FORMAT, outer=outer, opens=bool(outer or not content))
         return [Text(content, native=native)]
     return [
         parts.read_output(part, {"listed": True} | ({} if i else {"opens": True, "outer": outer}))
@@ -145,13 +182,17 @@ def _write_run(message: Assistant, ids: CallIds, custom_calls: set[str]) -> list
             continue
         hints = hints_of(block.native, FORMAT)
         if isinstance(block, ToolCall):
-            item: Wire = {"call_id": ids.for_call(block.id), "name": block.name}
+            id = ids.for_call(block.id, as_read="own_id" in hints)
+            item: Wire = {"call_id": id, "name": block.name}
             if "custom" in hints:
                 item.update(type="custom_tool_call", input=block.args.get("input", block.args_json))
                 custom_calls.add(item["call_id"])
             else:
-                item.update(type="function_call", arguments=arguments_text(block, hints))
+                name, arguments = function_name(block, hints), arguments_text(block, hints)
+                item.update(type="function_call", name=name, arguments=arguments)
             run.append(restored(item, hints))
+        elif "part" in hints and media.is_file(block):
+            run.append(media.from_template(hints["part"], block))
         elif not isinstance(block, Thinking):
             _add_part(run, block, hints)
         elif hints:

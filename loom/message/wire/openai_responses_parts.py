@@ -43,13 +43,9 @@ def write_input(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | list
 
 
 def _write_input_part(block: Block) -> Wire:
-    part = None
     if isinstance(block, Text):
-        part = restored({"type": "input_text", "text": block.text}, hints_of(block.native, FORMAT))
-    elif media.is_file(block):
-        part = media.write_file(FORMAT, block, _write_file)
-    elif isinstance(block, Opaque) and block.format == FORMAT:
-        part = copied(block.data)
+        return restored({"type": "input_text", "text": block.text}, hints_of(block.native, FORMAT))
+    part = media.write_attachment(FORMAT, block, _write_file)
     return part or {"type": "input_text", "text": media.stand_in(block)}
 
 
@@ -82,6 +78,16 @@ def write_output(block: Block, hints: Mapping[str, Any]) -> Wire:
         return restored({"refusal" if "refusal" in hints else "text": block.text}, hints)
     part: Wire = copied(hints["part"])
     return part
+
+
+def read_picture(item: Wire) -> Block | None:
+    """An item that holds a screenshot or a generated image, so that it is priced as a picture."""
+    output = item.get("output")
+    if isinstance(output, dict) and isinstance(url := output.get("image_url"), str):
+        return media.read_file(FORMAT, item, _write_file, Image, url, "url")
+    if item.get("type") == "image_generation_call" and isinstance(data := item.get("result"), str):
+        return media.read_file(FORMAT, item, _write_file, Image, data, "base64")
+    return None
 
 
 def read_reasoning(item: Wire) -> Thinking:

@@ -1,10 +1,12 @@
 """Checked access to data that a provider, its SDK or a log file wrote."""
 
 from binascii import b2a_base64
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+from loom.errors import ConfigError
 from loom.message.errors import WireFormatError
+from loom.message.messages import Message
 
 T = TypeVar("T")
 
@@ -12,6 +14,7 @@ Wire: TypeAlias = dict[str, Any]
 """A JSON object in a provider's format. Its shape is the provider's to say."""
 
 
+@runtime_checkable
 class SdkObject(Protocol):
     """A pydantic model, as the official SDKs return."""
 
@@ -42,9 +45,13 @@ def as_dict(item: Any) -> Wire:
     raise WireFormatError(f"expected an object, not {kind_of(item)}")
 
 
-def as_dicts(items: object, name: str) -> list[Wire]:
+def content_parts(content: object) -> list[Wire]:
+    return as_dicts(content, "content", "a string or a list")
+
+
+def as_dicts(items: object, name: str, wanted: str = "a list") -> list[Wire]:
     if not isinstance(items, list | tuple):
-        raise WireFormatError(f"`{name}` must be a list, not {kind_of(items)}")
+        raise WireFormatError(f"`{name}` must be {wanted}, not {kind_of(items)}")
     return [item if type(item) is dict else as_dict(item) for item in items]
 
 
@@ -84,16 +91,26 @@ def _wrong(data: Wire, key: str, wanted: str) -> WireFormatError:
     return WireFormatError(f"`{key}` {cause}")
 
 
-def read_each(items: Iterable[Item], what: str, read: Callable[[Wire], T]) -> list[T]:
+def read_each(items: Iterable[Item], what: str, read: Callable[[Wire], T]) -> Iterator[T]:
     """Apply `read` to each item, and say which one an error is about."""
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise WireFormatError(f"Expected a list of {what}s, not {kind_of(items)}.")
-    results: list[T] = []
-    try:
-        for item in items:
-            results.append(read(item if type(item) is dict else as_dict(item)))
-    except WireFormatError as error:
-        raise WireFormatError(f"{what} {len(results)}: {error}.") from None
-    except RecursionError:
-        raise WireFormatError(f"{what} {len(results)}: it is nested too deeply.") from None
-    return results
+    for index, item in enumerate(items):
+        try:
+            yield read(item if type(item) is dict else as_dict(item))
+        except WireFormatError as error:
+            raise WireFormatError(f"{what} {index}: {error}.") from None
+        except RecursionError:
+            raise WireFormatError(f"{what} {index}: it is nested too deeply.") from None
+
+
+def only_messages(history: Iterable[Message]) -> list[Message]:
+    """`history` as a list, or an error that says what else it holds."""
+    messages = list(history)
+    for kind in set(map(type, messages)):
+        if not issubclass(kind, Message):
+            raise ConfigError(
+                f"A history holds Loom's messages, not a {kind.__name__}. "
+                "Pass a list such as [User(text)], or convert dicts with from_openai."
+            )
+    return messages

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from loom.message.blocks import Block, Native, ToolCall
+from loom.message.blocks import Block, Native, Opaque, Text, ToolCall
 from loom.message.messages import Assistant, Message, System, ToolResult, User
 from loom.message.wire.native import hints_of, keep, restored
 from loom.message.wire.reading import Wire
 
 EMPTY = "[empty message]"
+OPENING = "[The conversation is under way.]"  # For those who insist that the user speaks first.
 
 
 class Turn(NamedTuple):
@@ -94,6 +95,12 @@ def steps_of(
         steps.append((message.content[start:end], hints))
         start, hints = end, next_hints
     return [*steps, (message.content[start:], hints)]
+
+
+def instruction_blocks(format: str, messages: Iterable[Message]) -> list[Block]:
+    """What can stand in a format's own field for instructions: text, and its own unknown blocks."""
+    blocks = (block for message in messages for block in message.content)
+    return [b for b in blocks if type(b) is Text or (type(b) is Opaque and b.format == format)]
 
 
 def as_user_text(message: System) -> str:

@@ -4,6 +4,7 @@ import pydantic
 import pytest
 from attrs import evolve
 
+from loom.errors import ConfigError
 from loom.message import (
     Assistant,
     Audio,
@@ -24,6 +25,7 @@ from loom.message import (
     to_gemini,
     to_openai,
     to_openai_responses,
+    trim_messages,
 )
 from tests.llm import rules
 
@@ -186,3 +188,89 @@ def test_responses_reasoning_goes_only_with_what_it_led_to():
     assert to_openai_responses([evolve(reply, content=reply.content[1:])]) == [plain]
     assert to_openai_responses([evolve(reply, content=[reply.content[0], Text("b")])]) == [plain]
     assert to_openai_responses([reply, reply])[2:] == [plain]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_writer_says_what_to_do_with_dicts(write):
+    with pytest.raises(ConfigError, match="from_openai"):
+        write([User("Hi"), {"role": "user", "content": "Hi"}])
+
+
+def test_a_name_that_openai_rejects_is_kept_only_where_it_came_from():
+    history = [Assistant([ToolCall("c", "files.read")])]
+    [chat], [item] = to_openai(history), to_openai_responses(history)
+    assert chat["tool_calls"][0]["function"]["name"] == item["name"]
+    assert item["name"].startswith("files_read")
+    item["name"] = chat["tool_calls"][0]["function"]["name"] = "files.read"
+    assert to_openai(from_openai([chat])) == [chat]
+    assert to_openai_responses(from_openai_responses([item])) == [item]
+
+
+def test_a_loop_of_built_in_tools_is_cut_between_rounds_and_screenshots_are_pictures():
+    items = [{"role": "user", "content": "Book it."}]
+    screen = {"type": "computer_screenshot", "image_url": "data:image/png;base64," + PNG * 9000}
+    for n in range(9):
+        items.append({"type": "reasoning", "id": f"rs_{n}", "encrypted_content": "x"})
+        items += [{"type": "computer_call", "id": f"cu_{n}{c}", "call_id": f"{n}{c}"} for c in "ab"]
+        items += [
+            {"type": "computer_call_output", "call_id": f"{n}{c}", "output": screen} for c in "ab"
+        ]
+    history = from_openai_responses(items)
+    assert to_openai_responses(history) == items
+    assert to_openai_responses(trim_messages(history, 8000)) == [items[0], *items[-10:]]
+
+
+def test_a_generated_image_is_a_picture():
+    item = {"type": "image_generation_call", "id": "ig_1", "result": PNG}
+    [reply] = from_openai_responses([item])
+    assert (type(reply.content[0]), to_openai_responses([reply])) == (Image, [item])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "Hi",
+        ["Hi"],
+        {"text": "Hi"},
+        [{"text": "Hi"}],
+        {"parts": {"text": "Hi"}},
+        [{"parts": ["Hi"]}],
+        pydantic.create_model("Part", text=str)(text="Hi"),
+    ],
+)
+def test_gemini_is_read_in_each_form_that_its_sdk_takes(given):
+    system, user = from_gemini(given, system=given)
+    assert (system, type(user), user.text) == (System("Hi"), User, "Hi")
+
+
+def test_unknown_instructions_and_inline_settings_survive():
+    body = {"systemInstruction": {"parts": [{"text": "Hi"}, {"new": 1}]}, "contents": []}
+    assert to_gemini(from_gemini([], body["systemInstruction"])) == body
+    effort = {"role": "system", "content": [], "output_config": {"effort": "low"}}
+    system = [{"type": "text", "text": "Hi"}, {"type": "new"}]
+    body = {"system": system, "messages": [effort, {"role": "user", "content": "Hi"}, effort]}
+    assert to_anthropic(from_anthropic(**body)) == body
+
+
+def test_unusual_ids_stay_in_the_format_that_took_them():
+    id, ask = "x" * 80, {"role": "user", "content": "Hi"}
+    turns = [
+        ask,
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": id, "name": "f", "input": {}}],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": "4"}]},
+    ]
+    assert to_anthropic(from_anthropic(turns))["messages"] == turns
+    assert str(to_gemini(from_anthropic(turns))).count(id) == 2
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    items = [ask, *[call, {"type": "function_call_output", "call_id": "c", "output": "4"}] * 3]
+    assert to_openai_responses(from_openai_responses(items)) == items
+
+
+def test_unknown_blocks_are_not_taken_for_halves_of_a_server_call():
+    blocks = [{"type": "new_tool_use", "id": "a"}, {"type": "new_note", "tool_use_id": "b"}]
+    ask = {"role": "user", "content": "Hi"}
+    turns = [ask, {"role": "assistant", "content": blocks}, ask]
+    assert to_anthropic(from_anthropic(turns))["messages"] == turns
