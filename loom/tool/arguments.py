@@ -14,6 +14,7 @@ from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.message import ToolCall
 from loom.message.blocks import brief, compact_json
+from loom.tool.attrs_classes import readable
 from loom.tool.base import ToolContext
 from loom.tool.errors import ToolError
 
@@ -26,6 +27,8 @@ _PLAINER = {
 
 class _WithoutTitles(GenerateJsonSchema):
     """A field's title repeats its name, and would be billed on every request."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -52,8 +55,9 @@ class Arguments:
             schema = adapter.json_schema(schema_generator=_WithoutTitles)
         except PydanticUserError as error:
             raise ConfigError(
-                f"A parameter of the tool {name} has no JSON schema. Use plain types, dataclasses, "
-                f"TypedDicts or pydantic models. {error.message.split('. ')[0]}"
+                f"A parameter of the tool {name} has no JSON schema. Use plain types, attrs "
+                f"classes, dataclasses, TypedDicts or pydantic models. "
+                f"{error.message.split('. ')[0]}"
             ) from error
         for key, described in schema["properties"].items():
             if key in notes:
@@ -108,6 +112,8 @@ def _parameters(function: Callable[..., object], name: str) -> list[Parameter]:
             getattr(source, "__globals__", {}),
             include_extras=True,
         )
+        twins: dict[type, Any] = {}
+        hints = {k: h if _is_context(h) else readable(h, twins) for k, h in hints.items()}
     except NameError as error:
         raise ConfigError(
             f"A type hint of the tool {name} cannot be resolved: {error}. "

@@ -29,11 +29,12 @@ _MEDIA: dict[str, type[Image | Audio | Document]] = {"image": Image, "audio": Au
 @asynccontextmanager
 async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIterator[list[Tool]]:
     """The server's tools. They work until the block ends."""
+    statuses: list[int] = []  # The SDK's errors leave out the HTTP status.
     try:
         # The SDK's task groups outlive the start, so the scope that times it must enclose them.
         with anyio.fail_after(timeout) as start:
             async with AsyncExitStack() as stack:
-                client = await _open(server, stack, timeout)
+                client = await _open(server, stack, timeout, statuses)
                 listed = await _list_tools(client)
                 start.deadline = math.inf
                 yield _adopt(server, client, listed)
@@ -42,6 +43,10 @@ async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIter
         reason = str(cause) or type(cause).__name__
         if isinstance(cause, TimeoutError):
             reason = f"it timed out after {timeout:g} seconds"
+        elif statuses and statuses[-1] >= 300:
+            reason += f" (HTTP {statuses[-1]})."
+            if statuses[-1] < 500:
+                reason += " Check its url, and the key in its headers."
         raise McpError(f"Could not use {server!r}: {reason}") from cause
 
 
@@ -61,7 +66,9 @@ def _adopt(
     ]
 
 
-async def _open(server: StdioServer | HttpServer, stack: AsyncExitStack, timeout: float) -> Client:
+async def _open(
+    server: StdioServer | HttpServer, stack: AsyncExitStack, timeout: float, statuses: list[int]
+) -> Client:
     if isinstance(server, StdioServer):
         parameters = StdioServerParameters(
             command=os.fspath(server.command),
@@ -72,8 +79,15 @@ async def _open(server: StdioServer | HttpServer, stack: AsyncExitStack, timeout
         # Notebooks replace sys.stderr with an object that a child process cannot inherit.
         transport = stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
     else:
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                statuses.append(response.status_code)
+
         http = httpx2.AsyncClient(
-            headers=dict(server.headers), timeout=httpx2.Timeout(timeout, read=None)
+            event_hooks={"response": [note]},
+            headers=dict(server.headers),
+            timeout=httpx2.Timeout(timeout, read=None),
         )
         transport = streamable_http_client(
             server.url,

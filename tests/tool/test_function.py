@@ -228,7 +228,7 @@ async def test_cancellation_is_not_swallowed():
     assert scope.cancelled_caught
 
 
-def takes_attrs(booking: Booking): ...
+def takes_a_lock(lock: anyio.Lock): ...
 def takes_any_keywords(**options): ...
 def takes_unknown(x: "Missing"): ...  # noqa: F821
 def unbound(self): ...
@@ -239,7 +239,7 @@ def yields():
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (takes_attrs, {}, "no JSON schema.*Booking"),
+        (takes_a_lock, {}, "no JSON schema.*Lock"),
         (takes_any_keywords, {}, r"\*\*options"),
         (takes_unknown, {}, "Missing"),
         (unbound, {}, "Bind it first"),
@@ -263,3 +263,33 @@ def test_mypy_sees_the_functions_own_types():
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "tests/tool/typed_tools.py"]
     checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+@attrs.frozen
+class Trip:
+    """One leg, and those after it."""
+
+    booking: Booking
+    _bags: int = attrs.field(default=1, validator=attrs.validators.lt(4))
+    then: tuple["Trip", ...] = ()
+    tags: list[str] = attrs.field(factory=list)
+    price: int = attrs.field(init=False, default=0)
+
+
+async def test_attrs_classes_are_parameters_too():
+    booking = Booking(Seat(3), next(iter(Cabin)))
+    got = []
+
+    @tool
+    def book(context: ToolContext, trips: list[Trip] | None, usual: Booking = booking) -> None:
+        got.extend([*trips, usual])
+
+    schema = book.parameters["$defs"]["Trip"]
+    assert list(schema["properties"]) == ["booking", "bags", "then", "tags"]
+    assert (schema["required"], schema["description"]) == (["booking"], Trip.__doc__)
+    leg = {"booking": {"seat": {"row": 3}, "cabin": booking.cabin.value}}
+    await run(book, trips=[{**leg, "bags": 2, "then": [leg]}])
+    assert got == [Trip(booking, 2, (Trip(booking),)), booking]
+    for wrong, cause in (({"bags": 9}, "must be < 4"), ({"price": 1}, "trips.0.price: no such")):
+        result = await run(book, trips=[{**leg, **wrong}])
+        assert result.is_error and cause in result.text

@@ -4,9 +4,11 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import anyio
+import httpx2
 import pytest
 
 from loom.errors import ConfigError, MissingExtraError
@@ -146,4 +148,12 @@ async def test_a_missing_sdk_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(MissingExtraError, match="`mcp` extra"):
         async with mcp_tools(stdio()):
+            pass
+
+
+async def test_a_refusal_names_its_status(monkeypatch):
+    refusing = httpx2.MockTransport(lambda request: httpx2.Response(401))
+    monkeypatch.setattr(httpx2, "AsyncClient", partial(httpx2.AsyncClient, transport=refusing))
+    with pytest.raises(McpError, match=r"HTTP 401.*key in its headers"):
+        async with mcp_tools(HttpServer("http://127.0.0.1:1/mcp")):
             pass
