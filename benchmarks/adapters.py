@@ -1,5 +1,6 @@
 """The adapters beside their hosts' own means, with simulated models that answer at once."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from tests.integrations.hosts import ChatModel, LangChain, PydanticAI, pai
 BUDGET = 4000
 TURNS = 200
 TASK = "read 50"
+MODEL = ChatModel(answer=None)
 
 
 def line(n: int) -> str:
@@ -44,19 +46,32 @@ def trimming(request: Any, handler: Any) -> Any:
     return handler(request.override(messages=window))
 
 
-def hook(middleware: Any, size: int) -> tuple[float, float]:
-    """Seconds in the middleware alone: on its first request, and on average for each later one."""
-    history, model, spent = chat(size + 2 * TURNS), ChatModel(answer=None), []
-    state: Any = {}
-    for end in range(size - 1, len(history), 2):
-        request = ModelRequest(model=model, messages=history[:end], state={"messages": [], **state})
-        start = time.perf_counter()
-        reply = middleware.wrap_model_call(request, lambda sent: ModelResponse(sent.messages))
-        spent.append(time.perf_counter() - start)
-        state = reply.command.update if hasattr(reply, "command") else state
-        window = getattr(reply, "model_response", reply).result
-        assert window[-1] is history[end - 1] and len(window) < 250
-    return spent[0], sum(spent[1:]) / len(spent[1:])
+def turn(middleware: Any, history: list[Any], state: Any) -> tuple[float, Any]:
+    """Seconds in the middleware alone for one request, and the state that it leaves."""
+    request = ModelRequest(model=MODEL, messages=history, state={"messages": [], **state})
+    start = time.perf_counter()
+    reply = middleware.wrap_model_call(request, lambda sent: ModelResponse(sent.messages))
+    seconds = time.perf_counter() - start
+    window = getattr(reply, "model_response", reply).result
+    assert window[-1] is history[-1] and len(window) < 250
+    return seconds, reply.command.update if hasattr(reply, "command") else state
+
+
+def turns(make: Callable[[], Any], size: int) -> dict[str, float]:
+    history, middleware = chat(size + 2 * TURNS), make()
+    start = history[: size - 1]
+    _, state = turn(middleware, start, {})
+    unseen = min(turn(make(), start, {})[0] for _ in range(3))
+    stored = min(turn(make(), start, state)[0] for _ in range(3))
+    spent = 0.0
+    for end in range(size + 1, len(history), 2):
+        seconds, state = turn(middleware, history[:end], state)
+        spent += seconds
+    return {
+        "each turn": spent / TURNS,
+        "a process's first turn, with the compaction stored": stored,
+        "the first turn ever, which digests the whole history": unseen,
+    }
 
 
 def quiet(host: Any) -> Any:
@@ -98,12 +113,14 @@ async def pydantic_turn(size: int, *capabilities: Any) -> float:
 
 
 def rows() -> Iterator[Row]:
+    gc.freeze()  # Or a collection that falls into a turn walks all of the hosts' modules.
     memory = Memory(BUDGET)
     for size in (200, 1900, 20_000):
-        (first, later), peer = hook(MemoryMiddleware(memory), size), hook(trimming, size)
-        work = f"LangChain middleware, {size:,} messages"
-        yield Row(f"{work}: each turn", later, peers={"trim_messages": peer[1]})
-        yield Row(f"{work}: a process's first turn", first, peers={"trim_messages": peer[0]})
+        ours, peer = turns(lambda: MemoryMiddleware(memory), size), turns(lambda: trimming, size)
+        for kind, seconds in ours.items():
+            work = f"LangChain middleware, {size:,} messages: {kind}"
+            target = 1 if kind == "each turn" else None
+            yield Row(work, seconds, peers={"trim_messages": peer[kind]}, at_least=target)
 
     writer = ChatModel(answer=lambda messages: lc.AIMessage("So far, so good."))
     limits: dict[str, Any] = {"trigger": ("tokens", BUDGET), "keep": ("tokens", BUDGET // 4)}
@@ -130,7 +147,8 @@ def rows() -> Iterator[Row]:
         )
 
     theirs = chat(20_000)
-    ours = from_openai(lc.convert_to_openai_messages(theirs))
-    assert [m.text for m in from_langchain(theirs)] == [m.text for m in to_langchain(ours)]
+    read = from_openai(lc.convert_to_openai_messages(theirs))
+    assert [m.text for m in from_langchain(theirs)] == [m.text for m in to_langchain(read)]
     yield Row("from_langchain, 20,000 messages", best(lambda: from_langchain(theirs)))
-    yield Row("to_langchain, 20,000 messages", best(lambda: to_langchain(ours)))
+    yield Row("to_langchain, 20,000 messages", best(lambda: to_langchain(read)))
+    gc.unfreeze()

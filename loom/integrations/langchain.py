@@ -32,8 +32,10 @@ from loom.codec import JsonObject
 from loom.integrations.langchain_blocks import write_content
 from loom.integrations.langchain_messages import from_langchain, read_message, to_langchain
 from loom.integrations.mirror import Fitted, Mirror, Recent, Shown
+from loom.integrations.thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
+from loom.message.wire.reading import Wire
 from loom.stream import writing_to
 
 __all__ = ["MemoryMiddleware", "from_langchain", "to_langchain"]
@@ -140,7 +142,12 @@ def _portal(process: int) -> BlockingPortal:
 
 
 def _windowed(request: ModelRequest[Any], fitted: Fitted) -> ModelRequest[Any]:
-    return request.override(messages=[_to_send(shown, request.messages) for shown in fitted.window])
+    changes: Wire = {"messages": [_to_send(shown, request.messages) for shown in fitted.window]}
+    in_model, in_settings = budget_off(vars(request.model)), budget_off(request.model_settings)
+    if (in_model or in_settings) and has_lost_opening_thought(fitted.window):
+        changes["model"] = request.model.model_copy(update=in_model)
+        changes["model_settings"] = request.model_settings | in_settings
+    return request.override(**changes)
 
 
 def _to_send(shown: Shown, messages: Sequence[AnyMessage]) -> AnyMessage:

@@ -57,6 +57,12 @@ def to_langchain(history: Iterable[Message]) -> list[AnyMessage]:
 def read_message(source: BaseMessage, id: str | None = None) -> Message:
     """What a model would be sent of `source`, and Loom's own fields."""
     own = source.additional_kwargs.get(_KEY) or {}
+    if not own and type(source.content) is str:  # A quick way for the commonest messages.
+        if type(source) is HumanMessage:
+            return User(source.content, id=id or source.id)
+        if type(source) is AIMessage and not (source.tool_calls or source.invalid_tool_calls):
+            usage = _read_usage(source.usage_metadata)
+            return Assistant(source.content, id=id or source.id, usage=usage)
     blocks = read_content(source)
     common: Wire = {"id": id or source.id}
     if own:

@@ -18,7 +18,7 @@ from loom import codec
 from loom.codec import JsonObject
 from loom.errors import ConfigError, LoomError
 from loom.memory import Conversation, Memory, Tools, View, recall_page
-from loom.message import Message, Thinking, ToolCall, ToolResult
+from loom.message import Message, Text, Thinking, ToolCall, ToolResult
 from loom.message.blocks import Media
 from loom.message.clip import block_text
 
@@ -184,23 +184,32 @@ def _same_start(old: list[object], new: list[object]) -> int:
 
 def _own(value: Any) -> Any:
     """A copy that an edit in place cannot reach. Texts are shared."""
-    if type(value) is dict:
-        return {key: item if type(item) is str else _own(item) for key, item in value.items()}
-    return [*map(_own, value)] if type(value) is list else value
+    if type(value) is list:
+        return [*map(_own, value)]
+    if type(value) is not dict:
+        return value
+    copy = value.copy()
+    for key, item in value.items():
+        if type(item) in (dict, list):
+            copy[key] = _own(item) if item else item.copy()
+    return copy
 
 
 def _hash(previous: str, message: Message) -> str:
-    parts = [previous, message.role, str(message.pinned)]
-    if isinstance(message, ToolResult):
+    parts = [f"{previous} {message.role} {message.pinned}"]
+    if type(message) is ToolResult:
         parts += [message.call_id, str(message.is_error)]
     for block in message.content:
-        if isinstance(block, Media):
-            parts.append(block.data or block.url or "")
-        elif isinstance(block, Thinking | ToolCall):
-            parts.append(block.text if isinstance(block, Thinking) else block.id)
-        parts.append(block_text(block))
-    text = f"{[*map(len, parts)]}{''.join(parts)}"
-    return sha256(text.encode(errors="surrogatepass")).hexdigest()
+        match block:
+            case Text() | Thinking():
+                parts.append(block.text)
+            case Media():
+                parts += [block.data or block.url or "", block_text(block)]
+            case _:
+                parts += [block.id if type(block) is ToolCall else "", block_text(block)]
+    return sha256(
+        f"{[*map(len, parts)]}{''.join(parts)}".encode(errors="surrogatepass")
+    ).hexdigest()
 
 
 def _shown(conversation: Conversation, has_instructions: bool) -> list[Shown]:

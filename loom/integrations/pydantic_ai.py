@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from loom.errors import MissingExtraError
 
@@ -11,14 +11,25 @@ try:
     from pydantic_ai.capabilities import AbstractCapability, CapabilityState
     from pydantic_ai.messages import ModelMessage
     from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
+    from pydantic_ai.settings import ModelSettings
 except ImportError as error:
     raise MissingExtraError("The Pydantic AI adapter", "pydantic-ai") from error
 
 from loom.codec import JsonObject
 from loom.integrations.mirror import Mirror
-from loom.integrations.pydantic_ai_messages import Flat, flatten, read_entry, state_of, write_window
+from loom.integrations.pydantic_ai_messages import (
+    UNPROMPTED,
+    Flat,
+    Run,
+    flatten,
+    read_entry,
+    state_of,
+    write_window,
+)
+from loom.integrations.thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
+from loom.message.wire.reading import Wire
 
 __all__ = ["MemoryCapability"]
 
@@ -66,7 +77,7 @@ class MemoryCapability(AbstractCapability[Any]):
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
         async def recall(ctx: RunContext[Any], query: str, page: int = 1) -> str:
-            flat = flatten(ctx.messages)
+            flat = _flatten(ctx, ctx.messages)
             return self._mirror.recall(_key(flat), flat.entries, query, page)
 
         return (
@@ -76,7 +87,7 @@ class MemoryCapability(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        flat = flatten(request_context.messages)
+        flat = _flatten(ctx, request_context.messages)
         parameters = request_context.model_request_parameters
         window, record = await self._mirror.fit(
             _key(flat),
@@ -88,7 +99,12 @@ class MemoryCapability(AbstractCapability[Any]):
         if record is not None:
             # Not on the response: `run_stream` stores a copy of that, made before any hook sees it.
             self._run(ctx).store(record, on=ctx.messages[-1])
-        return replace(request_context, messages=write_window(window, flat))
+        settings = request_context.model_settings
+        if (off := _budget_off(request_context)) and has_lost_opening_thought(window):
+            settings = cast(ModelSettings, {**(settings or {}), **off})
+        return replace(
+            request_context, messages=write_window(window, flat), model_settings=settings
+        )
 
     async def after_run(
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
@@ -98,6 +114,9 @@ class MemoryCapability(AbstractCapability[Any]):
         for before, message, after in zip(history, history[1:], history[2:], strict=False):
             if message is holder and before.kind == "request":
                 after.metadata = {**(after.metadata or {}), _KEY: _stored([message])}
+        if ctx.prompt is None:
+            for reply in [m for m in result.new_messages() if m.kind == "response"][:1]:
+                reply.metadata = {**(reply.metadata or {}), UNPROMPTED: True}
         return result
 
     def _specs(self, parameters: ModelRequestParameters) -> list[ToolSpec]:
@@ -114,6 +133,22 @@ class MemoryCapability(AbstractCapability[Any]):
         if parameters.output_object and not parameters.output_tools:
             specs.append(ToolSpec("output", "", parameters.output_object.json_schema))
         return specs
+
+
+def _flatten(ctx: RunContext[Any], history: Sequence[ModelMessage]) -> Flat:
+    return flatten(history, Run(ctx.run_id, has_prompt=ctx.prompt is not None))
+
+
+def _budget_off(request: ModelRequestContext) -> Wire:
+    """The settings that turn off a manual thinking budget, if the request has one."""
+    off: Wire = {}
+    for model in getattr(request.model, "models", [request.model]):  # A FallbackModel has several.
+        settings = {**(model.settings or {}), **(request.model_settings or {})}
+        off |= budget_off(settings)
+        is_claude = settings.get("thinking") and "claude" in model.model_name
+        if is_claude and not model.profile.get("anthropic_supports_adaptive_thinking"):
+            off["thinking"] = False  # The host would make a budget of this effort.
+    return off
 
 
 def _key(flat: Flat) -> Hashable:

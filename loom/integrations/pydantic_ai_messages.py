@@ -35,6 +35,7 @@ from loom.message.wire.calls import read_call
 from loom.message.wire.native import hints_of
 
 FORMAT = "pydantic-ai"
+UNPROMPTED = "loom_unprompted"  # In the metadata of the first response of a run with no prompt.
 _MEDIA: dict[str, type[media.File]] = {"image": Image, "audio": Audio}
 # Records of changed tools, settings and instructions, which hold for the rest of a conversation.
 _STANDING = (
@@ -59,20 +60,64 @@ class Flat(NamedTuple):
     standing: list[tuple[int, host.ModelRequestPart]]
 
 
-def flatten(history: Sequence[host.ModelMessage]) -> Flat:
+class ToolContent(NamedTuple):
+    """What a tool added through `ToolReturn(content=...)`. The host stores it as a user prompt."""
+
+    part: host.UserPromptPart
+
+
+class Run(NamedTuple):
+    """A run, and whether the user opened it with a prompt rather than only with approvals."""
+
+    id: str | None
+    has_prompt: bool
+
+
+def flatten(history: Sequence[host.ModelMessage], run: Run | None = None) -> Flat:
+    """`run` is the one in progress, whose response has yet to come."""
     flat = Flat(history, [], [], [])
     for index, message in enumerate(history):
-        for entry in message.parts if isinstance(message, host.ModelRequest) else (message,):
+        entries: Any = message.parts if isinstance(message, host.ModelRequest) else (message,)
+        added = _tool_content(history, index, run) if len(entries) > 1 else ()
+        for entry in entries:
             if isinstance(entry, _STANDING):
                 flat.standing.append((index, entry))
             else:
-                flat.entries.append(entry)
+                flat.entries.append(ToolContent(entry) if added and id(entry) in added else entry)
                 flat.owners.append(index)
     return flat
 
 
+def _tool_content(history: Sequence[host.ModelMessage], index: int, run: Run | None) -> list[int]:
+    """The ids of the prompts in a request that tools wrote.
+
+    Those are made after a result. What the user enqueues while tools run is made before it, and a
+    prompt that opens a run comes last.
+    """
+    request = history[index]
+    times = [p.timestamp.timestamp() for p in request.parts if isinstance(p, host.ToolReturnPart)]
+    prompts = [p for p in request.parts if isinstance(p, host.UserPromptPart)]
+    added = [id(p) for p in prompts if times and p.timestamp.timestamp() >= min(times)]
+    if not added:
+        return added
+    calling = _nearest_response(history, range(index, -1, -1))
+    if answer := _nearest_response(history, range(index, len(history))):
+        run = Run(answer.run_id, UNPROMPTED not in (answer.metadata or {}))
+    own, has_prompt = run or Run(None, True)
+    goes_on = calling and calling.run_id and calling.run_id == (request.run_id or own)
+    return added[:-1] if has_prompt and not goes_on else added
+
+
+def _nearest_response(
+    history: Sequence[host.ModelMessage], places: range
+) -> host.ModelMessage | None:
+    return next((history[place] for place in places if history[place].kind == "response"), None)
+
+
 def state_of(entry: Any) -> object:
-    return [*map(vars, entry.parts)] if isinstance(entry, host.ModelResponse) else vars(entry)
+    if isinstance(entry, host.ModelResponse):
+        return [*map(vars, entry.parts)]
+    return [vars(entry.part)] if type(entry) is ToolContent else vars(entry)
 
 
 def read_entry(entry: Any, id: str) -> Message:
@@ -86,6 +131,8 @@ def read_entry(entry: Any, id: str) -> Message:
             return System(entry.content, id=id)
         case host.UserPromptPart():
             return User(_read_input(entry.content), id=id)
+        case ToolContent(part):
+            return User(_read_input(part.content), id=id, note="context")
         case host.SpeechPart():
             return User(entry.transcript or "", id=id)
         case host.BaseToolReturnPart():
@@ -166,6 +213,7 @@ def write_window(window: Iterable[Shown], flat: Flat) -> list[host.ModelMessage]
             written.append(entry if intact else _write_response(message, entry))
             names, owner = {call.id: call.name for call in message.tool_calls}, None
             continue
+        entry = entry.part if type(entry) is ToolContent else entry
         parts.append(entry if intact else _write_part(message, names))
         if position is not None:
             owner = flat.history[flat.owners[position]]

@@ -6,10 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core import messages as lc
 from langgraph.checkpoint.memory import InMemorySaver
-from pydantic_ai import Agent, BinaryContent
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    RunContext,
+    Tool,
+    ToolReturn,
+)
 from pydantic_ai import messages as pai
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.function import FunctionModel
@@ -281,6 +290,99 @@ async def test_pydantic_ai_streams_and_keeps_its_records_of_changed_tools():
         assert b"loom_memory" in result.new_messages_json()
     assert change in sent and len(sent) < 15
     assert result.all_messages_json().count(b"loom_memory") == 1
+
+
+def look(page: int) -> ToolReturn:
+    return ToolReturn("Attached.", content=read(page))
+
+
+async def test_what_a_tool_attaches_is_not_the_request():
+    host = PydanticAI(MemoryCapability(Memory(BUDGET)))
+    with host.agent.override(tools=[Tool(look, name="read")]):
+        history = await host.ask_async(TASK)
+    assert_promises(host.windows, TASK)
+    assert texts(host.windows[-1])[-1] == read(49) and len(host.as_loom(history)) == 152
+
+
+@pytest.mark.parametrize("second", [None, "Now the other account."])
+async def test_the_request_outlasts_approvals_in_other_processes(second):
+    host, history, answers = PydanticAI(), [], None
+    host.plan("read 12")
+    for turn in range(13):
+        agent = Agent(
+            FunctionModel(host.answer),
+            instructions=INSTRUCTIONS,
+            tools=[Tool(look, name="read", requires_approval=True)],
+            output_type=[str, DeferredToolRequests],
+            capabilities=[MemoryCapability(Memory(BUDGET))],
+        )
+        prompt = {0: TASK, 2: second}.get(turn)
+        ran = await agent.run(prompt, message_history=history, deferred_tool_results=answers)
+        history = host.reloaded(ran.all_messages())
+        answers = DeferredToolResults(approvals={f"c{turn + 1}": True})
+    assert_promises(host.windows[2:], second or TASK)
+    assert cuts(host.windows)
+
+
+async def test_what_the_user_enqueues_while_a_tool_runs_is_the_request():
+    async def steered(ctx: RunContext, page: int) -> ToolReturn:
+        if page == 1:
+            ctx.enqueue("Skip the appendix.")
+            await anyio.sleep(0.02)
+        return look(page)
+
+    host = PydanticAI(MemoryCapability(Memory(BUDGET)))
+    with host.agent.override(tools=[Tool(steered, name="read")]):
+        await host.ask_async("read 20")
+    assert_promises(host.windows[2:], "Skip the appendix.")
+
+
+BUDGETED = {"type": "enabled", "budget_tokens": 1024}
+
+
+def assert_budget_only_where_allowed(windows, budgets):
+    allowed = [
+        all(type(m.content[0]) is Thinking for m in window if type(m) is Assistant)
+        for window in windows[:-1]
+    ]
+    assert budgets == [*allowed, True] and False in allowed
+
+
+@pytest.mark.parametrize("setting", [{"anthropic_thinking": BUDGETED}, {"thinking": "low"}])
+async def test_pydantic_ai_pauses_a_thinking_budget_that_claude_would_reject(setting):
+    host, budgets = PydanticAI(MemoryCapability(Memory(BUDGET))), []
+    host.thinks = True
+
+    class Watch(AbstractCapability):
+        async def prepare_model_request(self, ctx, request):
+            budgets.append(setting.items() <= {**setting, **(request.model_settings or {})}.items())
+            return request
+
+    model = FunctionModel(host.answer, model_name="claude-haiku-4-5", settings=setting)
+    history = []
+    for prompt in ("read 20", "Thanks."):
+        options = host._options(prompt, history)
+        ran = await host.agent.run(prompt, model=model, capabilities=[Watch()], **options)
+        history = ran.all_messages()
+    assert_budget_only_where_allowed(host.windows, budgets)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_langchain_pauses_a_thinking_budget_that_claude_would_reject(nested):
+    host, budgets = LangChain(), []
+    host.thinks = True
+
+    class Claude(ChatModel):
+        thinking: dict
+
+        def _generate(self, messages, **options):
+            budgets.append(self.thinking.get("inner", self.thinking) == BUDGETED)
+            return super()._generate(messages)
+
+    model = Claude(answer=host.answer, thinking={"inner": BUDGETED} if nested else BUDGETED)
+    host.agent = create_agent(model, [read], middleware=[MemoryMiddleware(Memory(BUDGET))])
+    host.ask("Thanks.", host.ask("read 20"))
+    assert_budget_only_where_allowed(host.windows, budgets)
 
 
 @pytest.mark.parametrize(
