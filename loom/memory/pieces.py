@@ -14,6 +14,7 @@ from loom.memory.terms import find_terms
 from loom.message.estimate import estimate_tokens
 
 LINE_TOKENS = 4  # the reference, the speaker or the marks, and the line break
+_CHEAP = b"abcdefghijklmnopqrstuvwxyz "
 _SHORT_RESULT = 80  # characters; a result this short stays as long as its call
 _SHORT_VALUE = 128  # characters of a call and its result together
 _SHORT_ASIDE, _SHORT_REMARK = 100, 240
@@ -28,11 +29,12 @@ class Level(IntEnum):
 
 
 def guess_cost(text: str) -> int:
-    """About the tokens of `text`. The caller's counter has the last word."""
-    return _remembered_cost(text) if len(text) <= _SHORT_REMARK else len(text) // 3
+    """About the tokens of `text`, ten times faster than a counter, which has the last word."""
+    data = text.encode("utf-8", "surrogatepass")
+    return 1 + (2 * len(data) + 4 * len(data.translate(None, _CHEAP))) // 9
 
 
-_remembered_cost = lru_cache(maxsize=4096)(estimate_tokens)
+identifier_cost = lru_cache(maxsize=4096)(estimate_tokens)
 
 
 class Entry:
@@ -43,10 +45,10 @@ class Entry:
         head: The same, after a line's call.
     """
 
-    __slots__ = ("_words", "cost", "excerpt", "head", "least", "source", "text")
+    __slots__ = ("_excerpt", "_words", "cost", "has_excerpt", "head", "least", "source", "text")
 
     def __init__(self, source: Remark | Line) -> None:
-        self.source, self.excerpt = source, ""
+        self.source, self.has_excerpt, self._excerpt = source, False, ""
         self._words: dict[int, list[str]] = {}
         if isinstance(source, Remark):
             self.text = text = one_line(source.text)
@@ -62,7 +64,7 @@ class Entry:
                 # A call with no result shown would read as done.
                 failed = source.is_error or _FAILURE.match(text)
                 self.least = opening(text, _SHORT_RESULT - 2) if failed else "…"
-                self.excerpt = excerpt(source.result)
+                self.has_excerpt = True
             self.head = f"{source.call} {self.least}"
         self.cost = LINE_TOKENS + guess_cost(self.head)
 
@@ -76,7 +78,10 @@ class Entry:
         )
 
     def at(self, level: Level) -> str:
-        return (self.least, self.excerpt or self.least, self.text)[level]
+        if level is Level.EXCERPT and self.has_excerpt and isinstance(self.source, Line):
+            self._excerpt = self._excerpt or excerpt(self.source.result)
+            return self._excerpt
+        return self.text if level is Level.WHOLE else self.least
 
     def cost_at(self, level: Level) -> int:
         text = self.at(level)
@@ -102,14 +107,14 @@ class Choice:
         self.shown = set(visible)
         self.complete = True
 
-    def take(self, what: Entry | str, level: Level, cost: int, floor: float = 0) -> None:
+    def take(self, what: Entry | str, level: Level, floor: float = 0) -> None:
         """Take an entry or a lone identifier, if that leaves at least `floor` tokens."""
         if isinstance(what, str):
-            if what not in self.shown and self._pay(cost, floor):
+            if what not in self.shown and self._pay(cost := identifier_cost(what), floor):
                 self.loose[what] = cost
             return
         had, paid = self.entries.get(what, (-1, 0))
-        if level > had and self._pay(cost - paid, floor):
+        if level > had and self._pay((cost := what.cost_at(level)) - paid, floor):
             self.entries[what] = level, cost
             words = what.words(level)
             self.shown.update(words)

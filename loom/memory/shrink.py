@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from loom.memory.digest import Digest, Mention, Remark
 from loom.memory.ledger import Line, reference
-from loom.memory.pieces import LINE_TOKENS, Choice, Entry, Level, guess_cost
+from loom.memory.pieces import LINE_TOKENS, Choice, Entry, Level, guess_cost, identifier_cost
 from loom.memory.terms import shape
 from loom.message.estimate import estimate_tokens
 
@@ -21,12 +21,13 @@ from loom.message.estimate import estimate_tokens
 _WORTH = {Level.HEAD: 2.0, Level.EXCERPT: 5.0, Level.WHOLE: 5.0}
 _USER, _ASIDE = 4.0, 0.2  # factors for what the user said, and for other remarks
 _AGE_SCALE = 20  # messages
+_EXCERPT_TOKENS = 90
 _OPENING_REMARKS = 3
 _SERVED_FIRST = 800  # tokens that the user's words, and changes, may take even of a small digest
 _IDENTIFIER, _FIGURE = re.compile(r"[A-Za-z]-?\d|\d{4}|\w[/@_]\w"), re.compile(r"\d")
 
-_Piece: TypeAlias = tuple[float, Entry | str, Level, int]
-"""Worth per token, then an entry at a level of detail or a lone identifier, and its cost."""
+_Piece: TypeAlias = tuple[float, Entry | str, Level]
+"""Worth per token, then an entry at a level of detail or a lone identifier."""
 
 
 class Shrinker:
@@ -55,7 +56,7 @@ class Shrinker:
         self.demand = {kind: uses / (quoted.total() + 1) for kind, uses in quoted.items()}
         codes = {kind for kind, share in self.demand.items() if kind.numbered and share > 0.25}
         self.unguessable = sum(entry.cost for entry in values) + sum(
-            guess_cost(text) for text, *_ in digest.mentions if shape(text) in codes
+            identifier_cost(text) for text, *_ in digest.mentions if shape(text) in codes
         )
         answers = [e for e in asides if getattr(e.source, "speaker", None) == "assistant"]
         # Each with its levels, its share of what is left, and the tokens that it may take anyway.
@@ -65,7 +66,7 @@ class Shrinker:
             (changes if reads else [], (Level.HEAD, Level.EXCERPT), 0.3, _SERVED_FIRST),
             (values, (Level.HEAD,), 0.85, 0),
             (answers, (Level.HEAD,), 0.08, 0),
-            ([entry for entry in lines if entry.excerpt][:8], (Level.EXCERPT,), 0.2, 0),
+            ([entry for entry in lines if entry.has_excerpt][:8], (Level.EXCERPT,), 0.2, 0),
         ]
         pieces = [*self._identifiers()]
         for entries, worth in ((said, _USER), (lines, 1), (asides, _ASIDE)):
@@ -75,15 +76,15 @@ class Shrinker:
 
     def shrink(self, tokens: int, cost: Callable[[Digest], int]) -> Digest:
         """The fullest digest found whose `cost` is at most `tokens`, or else an empty one."""
-        # A counter of messages would let the text grow without end.
-        most = max(3 * tokens, 2000)
-        size, best, best_cost = tokens, None, -1
+        # A tiny allowance may be in messages, where any text costs the same and needs a bound.
+        most = max(3 * tokens, 1000)
+        size, best, best_cost = tokens if tokens > 50 else most, None, -1
         for attempt in range(12):
             candidate, complete = self._within(size)
             price = cost(candidate)
             if best_cost < price <= tokens:
                 best, best_cost = candidate, price
-            if best and (complete or best_cost > 0.88 * tokens or size >= most or attempt >= 2):
+            if best and (complete or best_cost > 0.9 * tokens or size >= most or attempt >= 2):
                 return best
             size = min(most, int(size * tokens / max(price, 1) * (0.98 - 0.03 * attempt**2)))
         return self._within(0)[0]
@@ -97,9 +98,12 @@ class Shrinker:
             floor = max(choice.room - max(choice.room * share, min(choice.room * 0.7, least)), 1)
             for level in levels:
                 for entry in entries:
-                    choice.take(entry, level, entry.cost_at(level), floor)
-        for _, what, level, cost in self.pieces:
-            choice.take(what, level, cost)
+                    choice.take(entry, level, floor)
+        for _, what, level in self.pieces:
+            if choice.room < 4 * LINE_TOKENS:
+                choice.complete = False
+                break
+            choice.take(what, level)
         chosen = choice.shown | choice.loose.keys()
         kept = [choice.render(e) for e in sorted(choice.entries, key=lambda e: e.source.number)]
         shrunk = Digest(
@@ -115,21 +119,21 @@ class Shrinker:
 
     def _identifiers(self) -> Iterator[_Piece]:
         for text, number, weight, _ in self.digest.mentions:
-            cost = guess_cost(text)
             worth = sqrt(weight) * (1 + 3 * self.demand.get(shape(text), 0)) / self._age(number)
-            yield worth / cost, text, Level.HEAD, cost
+            yield worth / identifier_cost(text), text, Level.HEAD
 
     def _pieces(self, entry: Entry, worth: float, tokens: int) -> Iterator[_Piece]:
         worth /= self._age(entry.source.number)
-        levels = [Level.HEAD]
-        if entry.excerpt and len(entry.excerpt) < len(entry.text):
-            levels.append(Level.EXCERPT)
-        # No one result may take most of the digest.
-        if len(entry.least) < len(entry.text) < 2 * tokens:
-            levels.append(Level.WHOLE)
-        for level in levels:
-            cost = entry.cost_at(level)
-            yield worth * _WORTH[level] / cost, entry, level, cost
+        yield worth * _WORTH[Level.HEAD] / entry.cost, entry, Level.HEAD
+        if entry.least == entry.text:
+            return
+        whole = guess_cost(entry.text[:10_000]) * (1 + len(entry.text) // 10_000)
+        if entry.has_excerpt:
+            # Its size is guessed, since most excerpts are never made.
+            cost = entry.cost + min(whole * 2 // 3, _EXCERPT_TOKENS)
+            yield worth * _WORTH[Level.EXCERPT] / cost, entry, Level.EXCERPT
+        if 2 * whole < tokens:  # No one result may take most of the digest.
+            yield worth * _WORTH[Level.WHOLE] / (entry.cost + whole), entry, Level.WHOLE
 
     def _age(self, number: int) -> float:
         return 1 + max(self.now - number, 0) / _AGE_SCALE

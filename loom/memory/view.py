@@ -61,7 +61,7 @@ class Layout:
 
     def first(self, log: Sequence[Message]) -> int:
         """The place after the instructions."""
-        return self.opening if self.cut else instructions_end(log)
+        return self.opening if self.cut or self.forgotten else instructions_end(log)
 
     def kept_places(self, log: Sequence[Message], start: int) -> range:
         return range(start, min(unit_end(log, start), self.cut))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, get_args
 
 from attrs import converters, field, frozen
 
@@ -37,12 +37,15 @@ class Usage:
     cache_write_tokens: int = 0
 
 
+_BLOCKS = get_args(Block)
+
+
 def _blocks(content: str | Iterable[Block]) -> tuple[Block, ...]:
     if isinstance(content, str):
         return (Text(content),)
-    blocks = tuple(content) if isinstance(content, Iterable) else (content,)
+    blocks = tuple(content) if hasattr(content, "__iter__") else (content,)
     for block in blocks:
-        if not isinstance(block, Block):
+        if not isinstance(block, _BLOCKS):
             raise ConfigError(
                 "A message holds a string or a list of blocks such as Text and Image, "
                 f"not {type(block).__name__}."

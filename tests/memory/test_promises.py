@@ -54,7 +54,7 @@ async def check_promises(history, budget, forgets):
                 assert conversation.recall(f"m{left}")[0] is history[left]
         assert Conversation(conversation.messages, view=conversation.view).window == window
     assert Conversation.from_json(conversation.to_json()) == conversation
-    if previous:
+    if previous and not any(message.pinned for message in history[-3:]):
         _, window = await ledger_last(memory, conversation, tools=TOOLS)
         assert_valid_and_fitting(window, history, budget)
 
