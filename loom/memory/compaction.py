@@ -48,7 +48,7 @@ class Compaction:
         self.clipped: dict[int, Message] = {}
         self._costs: dict[str, int] = {}
         # The places of each unit in the window, by where it starts.
-        self.units = {start: before.kept_places(log, start) for start in before.kept}
+        self.units = {unit.start: unit for unit in before.kept_units(log)}
         start = max(self.first, before.cut)
         while start < len(log):
             self.units[start] = range(start, unit_end(log, start))
@@ -166,7 +166,7 @@ class Compaction:
             self.before,
             opening=self.first,
             cut=self.cut,
-            kept=tuple(start for start in staying if start < self.cut),
+            kept=tuple(self.places(start for start in staying if start < self.cut)),
             clipped=tuple(self.clipped.items()),
             shown=text,
             changed=len(self.log),

@@ -93,10 +93,8 @@ class Conversation:
     def compacted_as(self, earlier: "Conversation") -> "Conversation":
         """With the compaction of a copy that this log grew from, if that has got further."""
         ours, theirs = self.view.layout, earlier.view.layout
-        if (theirs.cut, theirs.shown) <= (
-            ours.cut,
-            ours.shown,
-        ) or ours.forgotten != theirs.forgotten:
+        further = (theirs.cut, theirs.shown) > (ours.cut, ours.shown)
+        if not further or ours.forgotten != theirs.forgotten:
             return self
         layout = evolve(theirs, facts=ours.facts, changed=len(self.messages))
         return self._derive(self.messages, View(layout), None)
@@ -178,8 +176,7 @@ class Conversation:
         """The places of the messages in the window."""
         layout, log = self.view.layout, self.messages
         first = layout.first(log)
-        kept = [place for start in layout.kept for place in layout.kept_places(log, start)]
-        return [*range(first), *kept, *range(max(first, layout.cut), len(log))]
+        return [*range(first), *layout.kept, *range(max(first, layout.cut), len(log))]
 
     def _with(self, layout: Layout) -> "Conversation":
         return self._derive(self.messages, View(layout, self.view.last_fit), self._frame)

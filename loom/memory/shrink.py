@@ -17,7 +17,8 @@ from loom.memory.pieces import LINE_TOKENS, Choice, Entry, Level, guess_cost, id
 from loom.memory.terms import shape
 from loom.message.estimate import estimate_tokens
 
-# The worth of each piece while it is new, where an identifier seen once is about 1.
+# The worth of each piece while it is new.
+_LONE = 2.5  # an identifier that was seen once
 _WORTH = {Level.HEAD: 2.0, Level.EXCERPT: 5.0, Level.WHOLE: 5.0}
 _USER, _ASIDE = 4.0, 0.2  # factors for what the user said, and for other remarks
 _AGE_SCALE = 20  # messages
@@ -119,8 +120,8 @@ class Shrinker:
 
     def _identifiers(self) -> Iterator[_Piece]:
         for text, number, weight, _ in self.digest.mentions:
-            worth = sqrt(weight) * (1 + 3 * self.demand.get(shape(text), 0)) / self._age(number)
-            yield worth / identifier_cost(text), text, Level.HEAD
+            worth = _LONE * sqrt(weight) * (1 + 3 * self.demand.get(shape(text), 0))
+            yield worth / self._age(number) / identifier_cost(text), text, Level.HEAD
 
     def _pieces(self, entry: Entry, worth: float, tokens: int) -> Iterator[_Piece]:
         worth /= self._age(entry.source.number)

@@ -24,7 +24,7 @@ class Layout:
     Attributes:
         opening: How many messages are instructions, once anything has been cut.
         cut: From here on, every message is shown.
-        kept: The places before `cut` where a shown exchange or message starts.
+        kept: The places before `cut` that are shown.
         clipped: What is shown in place of messages that are too large.
         digest: What has left, in the detail that later compactions start from.
         shown: The digest's text in the window, which may have had to be shorter.
@@ -63,8 +63,15 @@ class Layout:
         """The place after the instructions."""
         return self.opening if self.cut or self.forgotten else instructions_end(log)
 
-    def kept_places(self, log: Sequence[Message], start: int) -> range:
-        return range(start, min(unit_end(log, start), self.cut))
+    def kept_units(self, log: Sequence[Message]) -> list[range]:
+        """The kept places, grouped into exchanges and lone messages."""
+        units: list[range] = []
+        for place in self.kept:
+            if units and units[-1].stop == place < unit_end(log, units[-1].start):
+                units[-1] = range(units[-1].start, place + 1)
+            else:
+                units.append(range(place, place + 1))
+        return units
 
     def digest_message(self, text: str) -> tuple[User, ...]:
         """The facts and `text` as one message, or as none if there is nothing to say."""
@@ -126,8 +133,8 @@ class Window:
         self.layout = layout
         head = [*([instructions] if instructions else ()), *log[:first]]
         head += layout.digest_message(layout.shown)
-        for start in layout.kept:
-            head += self._unit(log, start, layout.kept_places(log, start).stop, live=False)
+        for unit in layout.kept_units(log):
+            head += self._unit(log, unit.start, unit.stop, live=False)
         self._counted: tuple[TokenCounter | None, int, int] = (None, 0, 0)
         self._extend(tuple(head), len(head), log, max(first, layout.cut))
 

@@ -38,12 +38,13 @@ class Usage:
 
 
 _BLOCKS = get_args(Block)
+_ITERABLES = (tuple, list, Iterable)  # The last alone would do, but is slow to test.
 
 
 def _blocks(content: str | Iterable[Block]) -> tuple[Block, ...]:
     if isinstance(content, str):
         return (Text(content),)
-    blocks = tuple(content) if hasattr(content, "__iter__") else (content,)
+    blocks = tuple(content) if isinstance(content, _ITERABLES) else (content,)
     for block in blocks:
         if not isinstance(block, _BLOCKS):
             raise ConfigError(

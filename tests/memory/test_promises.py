@@ -6,11 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loom.memory import BudgetError, Conversation, Memory, ledger_last
-from loom.message import System, TiktokenCounter, ToolSpec, User, count_tokens, from_openai
+from loom.message import (
+    Assistant,
+    System,
+    TiktokenCounter,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    User,
+    count_tokens,
+    from_openai,
+)
 from loom.message.clip import full_text
 from loom.replay import Policy, replay
 from loom.stream import writing_to
-from tests.histories import COUNTER, assert_paired, chat, histories, rounds, size
+from tests.histories import COUNTER, assert_paired, chat, exchange, histories, prose, rounds, size
 
 TOOLS = [ToolSpec("read", read_only=True), ToolSpec("write")]
 
@@ -63,6 +73,13 @@ async def check_promises(history, budget, forgets):
 @given(histories, st.integers(150, 2500), st.booleans())
 def test_windows_are_valid_fit_lose_nothing_and_grow_at_their_end(history, budget, forgets):
     anyio.run(check_promises, history, budget, forgets)
+
+
+async def test_late_results_that_forget_puts_beside_a_pinned_exchange_can_still_leave():
+    pinned = [exchange(1)[0], ToolResult("key", "c1", pinned=True)]
+    too_wide = Assistant([ToolCall("c", "read")] * 40)
+    late = [ToolResult(prose(300), "c")] * 2
+    await check_promises([*pinned, too_wide, *late, *chat(9)], 400, forgets=True)
 
 
 @pytest.mark.parametrize("turn", [chat, rounds])
