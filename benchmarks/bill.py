@@ -7,11 +7,12 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import mean
 
 import anyio
 
 from benchmarks.harness import Row
-from loom.message import TiktokenCounter, count_tokens, from_openai
+from loom.message import ApproximateCounter, TiktokenCounter, count_tokens, from_openai
 from loom.replay import Policy, Replay, replay
 
 ROOT = Path(__file__).parent.parent
@@ -38,11 +39,30 @@ def replayed(name: str, budget: int) -> dict[Policy, Replay]:
     return {policy: Replay(policy, tuple(found)) for policy, found in requests.items()}
 
 
+def estimates(name: str) -> list[float]:
+    """The default counter over the exact one, for each stretch of 2,000 tokens."""
+    ratios = []
+    with (CORPUS / f"{name}.jsonl").open(encoding="utf-8") as lines:
+        for run in map(json.loads, lines):
+            estimate = exact = 0
+            for message in from_openai(run["messages"]):
+                estimate += ApproximateCounter()(message)
+                exact += TiktokenCounter()(message)
+                if exact >= 2000:
+                    ratios.append(estimate / exact)
+                    estimate = exact = 0
+    return ratios
+
+
 def rows() -> Iterator[Row]:
     if not CORPUS.is_dir():
         print("The recorded runs are left out: ../shared/corpus is absent.")
         return
     for name, (budget, most) in SETS.items():
+        ratios = estimates(name)
+        yield Row(f"{name}: estimate over o200k_base, mean", mean(ratios), "x", at_most=1.25)
+        under = 100 * mean(ratio < 1 for ratio in ratios)
+        yield Row(f"{name}: stretches underestimated, of {len(ratios)}", under, "%", at_most=1)
         results = replayed(name, budget)
         memory, sliding = results.pop(Policy.MEMORY), results[Policy.SLIDING]
         work = f"{name} at {budget:,}, {len(memory.requests)} requests"

@@ -27,9 +27,7 @@ class Row:
 
     @property
     def lead(self) -> float | None:
-        if not self.peers:
-            return None
-        return min(self.peers.values()) / self.loom if self.loom else float("inf")
+        return min(self.peers.values()) / self.loom if self.peers and self.loom else None
 
     @property
     def missed(self) -> bool:

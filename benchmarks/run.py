@@ -10,6 +10,8 @@ from benchmarks.harness import show
 
 
 def main() -> int:
+    if (vocabularies := Path(__file__).parents[2] / "shared" / "tiktoken").is_dir():
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(vocabularies))
     modules = sorted(Path(__file__).parent.glob("*.py"))
     names = sys.argv[1:] or [m.stem for m in modules if "\ndef rows(" in m.read_text("utf-8")]
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
