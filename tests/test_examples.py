@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 
@@ -47,6 +49,28 @@ def example(name):
 def test_the_example_runs_on_its_simulated_model_and_says_so(run, name, expected):
     output = run(example(name)).stdout
     assert "simulated" in output and re.search(expected, output, re.DOTALL), output
+
+
+def test_an_example_uses_the_model_that_the_environment_names(run, monkeypatch):
+    class Server(BaseHTTPRequestHandler):
+        def do_POST(self):
+            model = json.loads(self.rfile.read(int(self.headers["content-length"])))["model"]
+            message = {"role": "assistant", "content": f"Hello from {model}."}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]}).encode()
+            )
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setitem(ENVIRONMENT, "LOOM_MODEL", "openai-chat:tiny")
+        monkeypatch.setitem(
+            ENVIRONMENT, "OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}"
+        )
+        output = run(example("gather_and_write")).stdout
+        server.shutdown()
+    assert "write: Hello from tiny." in output and "simulated" not in output
 
 
 @pytest.mark.parametrize(("name", "count"), [("support", 200), ("coding", 18)])
