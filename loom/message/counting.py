@@ -29,6 +29,8 @@ TokenCounter: TypeAlias = Callable[[Message], int]
 
 _FRAMING = 3  # the tokens around each message and each call
 _MEDIA = {Image: 1600, Audio: 2000, Document: 3000}
+# A data URL, or the base64 of a PNG, JPEG, GIF, WebP, WAV or PDF file.
+_EMBEDDED_FILE = re.compile(r'(?:;base64,|"(?:iVBOR|/9j/|R0lGO|UklGR|JVBER))[\w+/=-]{2000,}')
 _COUNTERS_REMEMBERED = 8
 
 
@@ -60,7 +62,8 @@ def _price(message: Message, tokens: Callable[[str], int]) -> int:
             # Hidden reasoning travels in the signature, so its length is the only guide.
             total += max(tokens(block.text), len(block.signature or "") // 4)
         elif isinstance(block, Opaque):
-            total += tokens(compact_json(block.data))
+            rest, files = _EMBEDDED_FILE.subn("", compact_json(block.data))
+            total += tokens(rest) + files * _MEDIA[Image]
         elif isinstance(block, Document) and (text := block.plain_text) is not None:
             total += tokens(text)
         else:

@@ -98,6 +98,11 @@ def test_media_is_priced_by_kind_not_by_length(counter):
     )
 
 
+def test_an_image_inside_an_unknown_block_is_priced_as_one(counter):
+    generated = Opaque("openai_responses", {"type": "drawing", "result": "iVBOR" + "Ab3/" * 50_000})
+    assert 1600 < counter(Assistant([generated])) < 1700
+
+
 @pytest.mark.parametrize(
     "block",
     [
