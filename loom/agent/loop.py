@@ -17,7 +17,7 @@ from loom.agent.calls import (
 )
 from loom.agent.errors import MaxIterationsError
 from loom.agent.state import AgentState, Progress, live_calls, refusal
-from loom.agent.tools import Sight
+from loom.agent.tools import Sight, recall
 from loom.codec import JsonObject, Log
 from loom.graph import Command, Interrupt, Update, runtime
 from loom.llm import ContextOverflowError, call_model
@@ -156,7 +156,7 @@ class Loop:
         return None
 
     def _context(self, call: ToolCall) -> ToolContext:
-        state = Sight(self.scope, self.seen) if call.name == "recall" else self.state
+        state = Sight(self.scope, self.seen) if call.name == recall.name else self.state
         return ToolContext(call.id, self.runtime.thread, self.shared.messages, state)
 
     async def _record(

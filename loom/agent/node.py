@@ -78,7 +78,7 @@ def agent_node(
         if not isinstance(tool, Tool):
             raise ConfigError(f"{tool!r} is not a tool. Decorate the function with @tool.")
     if twice := [name for name, uses in Counter(t.name for t in offered).items() if uses > 1]:
-        own = " The agent has a recall tool of its own." if "recall" in twice else ""
+        own = " The agent has a recall tool of its own." if recall.name in twice else ""
         raise ConfigError(f"Two tools are named {twice[0]!r}; rename one.{own}")
     if context_scope not in get_args(ContextScope):
         raise ConfigError(

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from attrs import evolve, frozen
 
 from loom.memory import Conversation, Memory, ledger_last
+from loom.memory.ledger import reference
 from loom.message import BudgetError, Message, User, count_tokens
 from loom.message.clip import clip
 from loom.message.history import find_request, instructions_end
@@ -42,7 +43,7 @@ class Scope:
             # first, unpinned, to leave the window and stay within reach of recall.
             note, memory = User(inherited, note="context", pinned=True), self.memory
             room = (memory.budget - self.least(own)) * 2 // 3
-            shown = clip(note, room, memory.token_counter, reference=f"m{len(own.messages)}")
+            shown = clip(note, room, memory.token_counter, reference=reference(len(own.messages)))
             whole_note = () if shown is note else (evolve(note, pinned=False),)
             own = own.append(*whole_note, *filter(None, [shown]))
         return own.append(*log[start:])

@@ -63,17 +63,17 @@ def requests_of(runs: Iterable[Run], policy: Policy) -> list[Request]:
 
 
 def totals(runs: Iterable[Run], policy: Policy) -> dict[str, int]:
-    requests = requests_of(runs, policy)
+    whole = Replay(policy, tuple(requests_of(runs, policy)))
     return {
-        "requests": len(requests),
-        "tokens_sent": sum(request.tokens for request in requests),
-        "tokens_billed": round(sum(request.billed for request in requests)),
-        "needed_identifiers": sum(request.needed for request in requests),
-        "missing_identifiers": sum(request.missing for request in requests),
-        "invalid_windows": sum(request.invalid for request in requests),
-        "over_budget": sum(request.over_budget for request in requests),
-        "refused": sum(request.refused for request in requests),
-        "compactions": sum(request.digest is not None for request in requests),
+        "requests": len(whole.requests),
+        "tokens_sent": whole.tokens,
+        "tokens_billed": round(whole.billed),
+        "needed_identifiers": whole.needed,
+        "missing_identifiers": whole.missing,
+        "invalid_windows": whole.invalid,
+        "over_budget": whole.over_budget,
+        "refused": whole.refused,
+        "compactions": whole.compactions,
     }
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from loom import codec
 from loom.codec import JsonObject
@@ -117,7 +117,7 @@ class Mirror(Generic[Entry]):
         fitted = await self._memory.fit(thread.conversation, tools=tools, instructions=instructions)
         compacted, layout = thread.compacted, fitted.view.layout
         # New instructions move only `changed`, and may do so on every turn.
-        if layout is not before and evolve(layout, changed=before.changed) != before:
+        if not layout.shows_the_same_as(before):
             compacted = thread.hashes[-1], fitted.view
         self._threads.put(key, _Thread(thread.states, thread.hashes, fitted, compacted))
         window = _shown(fitted, bool(instructions))

@@ -19,7 +19,7 @@ from loom.message.history import is_empty, is_request, mend, unit_end
 
 # Shares of the room that the instructions, tools, pins, facts and request leave. What they do not
 # take is what the window can grow by before its prefix changes again.
-TAIL_SHARE = 0.08
+_TAIL_SHARE = 0.08
 _DIGEST_SHARE = 0.25
 _SUMMARY_SHARE = 0.3
 _MOST_DIGEST_SHARE = 0.6
@@ -72,7 +72,7 @@ class Compaction:
             raise BudgetError(budget, sizes, advice)
         self.room = budget - self.fixed
 
-    def choose(self, *, limit: int, tail: float = TAIL_SHARE, earliest: int = 0) -> None:
+    def choose(self, *, limit: int, tail: float = _TAIL_SHARE, earliest: int = 0) -> None:
         """Settle what stays verbatim, for a window of `limit` tokens where that is possible.
 
         What the model has not seen stays. Older messages fill the `tail` share of the room, but
@@ -83,9 +83,10 @@ class Compaction:
         if not recent:
             return
         unseen = self._unseen(recent)
-        spare = int(room * tail) - self._extra(unseen)
+        size = self._extra(unseen)
+        spare = int(room * tail) - size
         needs_digest = self.before.shown or self.units.keys() - self.held - {*unseen}
-        if self._extra(unseen) > room * (1 - _LEAST_DIGEST_SHARE if needs_digest else 1):
+        if size > room * (1 - _LEAST_DIGEST_SHARE if needs_digest else 1):
             if not (self._clip(unseen, int(room * _CLIPPED_SHARE)) or self._clip(unseen, room)):
                 return
             spare = min(int(room * tail), room - self._extra(unseen))
@@ -152,11 +153,12 @@ class Compaction:
         if kept := shrinker.digest.summary:
             share = min(share + estimate_tokens(kept.render()), most)
         share = max(int(share), min(2 * self.cost("…"), room))
-        shown = digest = shrinker.shrink(share, cost)
+        digest = shrinker.shrink(share, cost)
+        shown = digest.render()
         # A large new result squeezes what is shown, but not what later digests start from.
-        if cost(shown) > free:
-            shown = shrinker.shrink(free, cost)
-        layout = self.showing(shown.render() if cost(shown) <= free else "")
+        if self.cost(shown) > free:
+            shown = shrinker.shrink(free, cost).render()
+        layout = self.showing(shown if self.cost(shown) <= free else "")
         return evolve(layout, digest=evolve(digest, summary=None, loose=""), summary=summary)
 
     def showing(self, text: str) -> Layout:

@@ -10,7 +10,7 @@ from loom.memory.backlog import catch_up
 from loom.memory.compaction import Compaction
 from loom.memory.conversation import Conversation
 from loom.memory.frame import Frame
-from loom.memory.ledger import Tools
+from loom.memory.ledger import Tools, reference
 from loom.memory.summarizer import Summarizer
 from loom.memory.view import LastFit, View
 from loom.message import Assistant, Opaque, TokenCounter, count_tokens
@@ -129,7 +129,7 @@ class Memory:
             if self.summarizer:
                 summary, summarized = await catch_up(self.summarizer, log, before, compaction.cut)
             layout = evolve(compaction.layout(summary, scale=scale), summarized=summarized)
-            if evolve(layout, changed=before.changed) == before:
+            if layout.shows_the_same_as(before):
                 return conversation
             compacted, fit = self._recorded(conversation._with(layout), compaction.frame)
             attributes |= {"loom.tokens_after": fit.tokens, "loom.messages_left": len(leaving)}
@@ -143,7 +143,7 @@ class Memory:
         logger.info(
             "Compacted: %d messages left the window%s, %d clipped; %d tokens freed, %d remain",
             len(event.left),
-            f" (m{event.left[0]} to m{event.left[-1]})" if event.left else "",
+            f" ({reference(event.left[0])} to {reference(event.left[-1])})" if event.left else "",
             len(event.clipped),
             event.tokens_freed,
             event.tokens_after,

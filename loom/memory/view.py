@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from operator import is_
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from loom.memory.digest import Digest
 from loom.memory.summary import Summary
@@ -62,6 +62,10 @@ class Layout:
     def first(self, log: Sequence[Message]) -> int:
         """The place after the instructions."""
         return self.opening if self.cut or self.forgotten else instructions_end(log)
+
+    def shows_the_same_as(self, other: "Layout") -> bool:
+        """Whether the two differ at most in when the prefix last changed."""
+        return self is other or evolve(self, changed=other.changed) == other
 
     def kept_units(self, log: Sequence[Message]) -> list[range]:
         """The kept places, grouped into exchanges and lone messages."""

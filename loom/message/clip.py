@@ -126,15 +126,18 @@ class _Shortener:
         return evolve(self.message, content=blocks)
 
     def call(self, call: ToolCall, size: int) -> ToolCall:
-        if len(call.args_json) <= max(size, 200):
+        written = call.args_json
+        if len(written) <= max(size, 200):
             return call
-        args: JsonObject = {"clipped": self.text(call.args_json, size)}
+        args: JsonObject
         if size and call.args:
             texts = {k: v if isinstance(v, str) else compact_json(v) for k, v in call.args.items()}
             args = {
                 key: call.args[key] if len(text) <= max(size, 200) else self.text(text, size)
                 for key, text in texts.items()
             }
+        else:
+            args = {"clipped": self.text(written, size)}
         return evolve(call, args=args, malformed_args=None)
 
     def text(self, text: str, size: int) -> str:

@@ -106,7 +106,7 @@ def _keep_last(history: Sequence[Message], budget: int, config: TrimConfig) -> t
     counter = config.token_counter
     first = instructions_end(history) if config.include_system else 0
     request = find_request(history)
-    kept = held_units(history, first)
+    kept = _held_units(history, first)
     sizes = {
         "instructions": count_tokens(history[:first], counter),
         "pins and summary": count_tokens(chain.from_iterable(kept.values()), counter),
@@ -150,7 +150,7 @@ def _keep_last(history: Sequence[Message], budget: int, config: TrimConfig) -> t
     return (*history[:first], *body)
 
 
-def held_units(history: Sequence[Message], first: int) -> dict[int, tuple[Message, ...]]:
+def _held_units(history: Sequence[Message], first: int) -> dict[int, tuple[Message, ...]]:
     """The units from `first` on that hold a pin or a summary, by where they start."""
     units = {}
     for index in find_held(history):
