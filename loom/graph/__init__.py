@@ -1,7 +1,8 @@
 """A small typed graph whose nodes return commands."""
 
+from loom.graph._cache import ThreadCache
+from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold
 from loom.graph.builder import Builder
-from loom.graph.checkpointer import Checkpoint, Checkpointer, Hold, ThreadCache
 from loom.graph.commands import END, START, Command, Interrupt, Middleware, Node, Update
 from loom.graph.context import Runtime, runtime
 from loom.graph.errors import (
@@ -22,6 +23,7 @@ from loom.graph.errors import (
 from loom.graph.events import Events
 from loom.graph.graph import Graph
 from loom.graph.middleware import retry, timeout
+from loom.graph.records import fold_checkpoints, replay_state
 from loom.graph.snapshot import Location, Pause, Snapshot
 from loom.stream import CheckpointSaved, Custom, Event, NodeFinished, NodeStarted, Paused, emit
 
@@ -64,6 +66,8 @@ __all__ = [
     "Update",
     "UpdateConflictError",
     "emit",
+    "fold_checkpoints",
+    "replay_state",
     "retry",
     "runtime",
     "timeout",

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from loom.codec import CodecError
 from loom.errors import ConfigError
-from loom.graph.checkpointer import Checkpointer
+from loom.graph._checkpointer import Checkpointer
 from loom.graph.commands import END, START, Middleware, Node, S
 from loom.graph.errors import GraphBuildError, check_positive
 from loom.graph.frame import Plan, Subgraph

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from loom.errors import ConfigError
 from loom.graph import errors
+from loom.graph._checkpointer import Checkpointer
 from loom.graph.branch import Branch, applied
-from loom.graph.checkpointer import Checkpointer
 from loom.graph.commands import START, S, Update
 from loom.graph.events import Events, streaming
 from loom.graph.frame import Frame, Plan

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import anyio
 
 from loom.codec import dumps
-from loom.graph.checkpointer import Checkpoint, Checkpointer, Hold
+from loom.graph._cache import ThreadCache
+from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold
 from loom.graph.errors import CheckpointError, ThreadLostError
 from loom.graph.frame import Frame, Plan
 from loom.graph.saved import Head, read, write
@@ -16,7 +17,7 @@ Reader = Callable[[Location | None], Awaitable[Sequence[Checkpoint]]]
 
 
 def cached_head(checkpointer: Checkpointer, plan: Plan, thread: str) -> Head | None:
-    head = checkpointer.cache.get(thread)
+    head = ThreadCache.of(checkpointer).get(thread)
     return head if isinstance(head, Head) and head.saved.fits(plan) else None
 
 
@@ -34,9 +35,9 @@ async def load_head(
         # Other code may have written something unfit in between, and replaced it since.
         head = read(plan, thread, await reader(None))
     if head is None:
-        checkpointer.cache.discard(thread)
+        ThreadCache.of(checkpointer).discard(thread)
     else:
-        checkpointer.cache.put(thread, head, head.size)
+        ThreadCache.of(checkpointer).put(thread, head, head.size)
     return head
 
 
@@ -107,5 +108,5 @@ class Journal:
         for frame in frames:
             frame.entered = None  # Storage has this subgraph's state now, to make patches against.
         self.head, self.step, self._unconfirmed = head, step, None
-        self._checkpointer.cache.put(self.thread, head, head.size)
+        ThreadCache.of(self._checkpointer).put(self.thread, head, head.size)
         return True

@@ -12,8 +12,9 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from loom.codec import Json, dumps
 from loom.codec.patching import patch_data
-from loom.graph.checkpointer import Checkpoint
+from loom.graph._checkpointer import Checkpoint
 from loom.graph.errors import CheckpointError
 
 Entry: TypeAlias = dict[str, Any]
@@ -42,6 +43,16 @@ def replay(thread: str, checkpoints: Sequence[Checkpoint]) -> Entry:
             "backup, or delete the thread."
         ) from error
     return whole
+
+
+def replay_state(thread: str, checkpoints: Sequence[Checkpoint]) -> Json:
+    """Return the state at the last of a thread's checkpoints as JSON data, or None for none."""
+    return replay(thread, checkpoints)["d"][1] if checkpoints else None
+
+
+def fold_checkpoints(thread: str, checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """Return the last of a thread's checkpoints, rewritten so that it needs no earlier one."""
+    return checkpoints[-1]._replace(data=dumps(replay(thread, checkpoints)))
 
 
 def _merge(whole: Entry, entry: Entry, outer: object) -> Entry:

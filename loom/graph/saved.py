@@ -14,8 +14,8 @@ from loom.codec.diffing import NO_GAPS, Gaps, diff, diff_from_outer, find_gaps
 from loom.codec.hints import shape_of
 from loom.codec.patching import patch_value
 from loom.codec.shapes import JSON, Record
+from loom.graph._checkpointer import Checkpoint
 from loom.graph.branch import Branch
-from loom.graph.checkpointer import Checkpoint
 from loom.graph.errors import CheckpointError
 from loom.graph.frame import Frame, Plan
 from loom.graph.marks import Mark

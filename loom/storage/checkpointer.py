@@ -8,9 +8,9 @@ from zlib import crc32
 import anyio
 from attrs import frozen
 
-from loom.codec import Json, dumps
+from loom.codec import Json
 from loom.errors import ConfigError
-from loom.graph import Checkpoint, Hold, Location, ThreadCache, records
+from loom.graph import Checkpoint, Hold, Location, ThreadCache, fold_checkpoints, replay_state
 from loom.graph.errors import check_positive
 from loom.storage.driver import Sql
 from loom.storage.leases import Leases
@@ -45,7 +45,7 @@ class SqlCheckpointer:
 
     def __init__(self, workers: Workers, leases: Leases) -> None:
         self._workers, self._leases = workers, leases
-        self.cache = ThreadCache()
+        self.cache = ThreadCache.of(self)
 
     def hold(self, thread: str, wait: float) -> AbstractAsyncContextManager[Hold]:
         return self._leases.hold(thread, wait)
@@ -59,7 +59,7 @@ class SqlCheckpointer:
     async def read_state(self, thread: str) -> Json:
         """The thread's latest state as JSON data, or None if there is no such thread."""
         checkpoints = await self.read(thread)
-        return records.replay(thread, checkpoints)["d"][1] if checkpoints else None
+        return await anyio.to_thread.run_sync(replay_state, thread, checkpoints)
 
     async def list_threads(self, *, limit: int | None = None, after: str = "") -> list[ThreadInfo]:
         """Threads in the order of their ids. For the next page, pass the last id as `after`."""
@@ -114,10 +114,8 @@ class SqlCheckpointer:
         count = len(checkpoints) - keep
         if count < 1:
             return 0
-        whole = await anyio.to_thread.run_sync(records.replay, thread, checkpoints[: count + 1])
-        data = dumps(whole)
-        oldest = checkpoints[count]._replace(data=data)
-        values = {**oldest._asdict(), "name": thread, "crc": crc32(data)}
+        oldest = await anyio.to_thread.run_sync(fold_checkpoints, thread, checkpoints[: count + 1])
+        values = {**oldest._asdict(), "name": thread, "crc": crc32(oldest.data)}
 
         def replace(sql: Sql) -> int:
             for (row,) in sql(_REPLACE, values):

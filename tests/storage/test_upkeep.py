@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from loom.codec import Log
 from loom.codec.shapes import Record
 from loom.errors import ConfigError
-from loom.graph import ThreadCache, Update
+from loom.graph import Update
 from loom.message import Message, User
 from loom.storage import SQLite
 from tests.graph.parts import State, add, asks, chain, logs_itself, put, returns
@@ -112,7 +112,8 @@ async def test_old_checkpoints_can_be_pruned_under_a_running_thread(db, other):
 
 
 async def test_the_cache_is_bounded_by_threads_and_by_bytes(db):
-    db.checkpointer.cache = cache = ThreadCache(max_threads=3, max_bytes=5000)
+    cache = db.checkpointer.cache
+    cache.max_threads, cache.max_bytes = 3, 5000
     graph = chain(db, a=logs_itself)
     for index in range(5):
         await graph.execute(State(), thread=str(index))
