@@ -25,7 +25,7 @@ from langchain_openai.chat_models.base import (
 from benchmarks.harness import Row, best
 from loom import message as loom
 from loom.llm import Anthropic, Gemini, OpenAI, OpenAIChat
-from loom.llm.transport import encoded
+from loom.llm._transport import encoded
 
 Wire = dict[str, Any]
 SHORTEST_JUDGED = 1e-3  # seconds. Noise can reverse a shorter row, so it is shown with no target.

@@ -9,10 +9,19 @@ from loom.cli.formats import Format, parts_of
 from loom.cli.rules import findings
 from loom.cli.rules.openai import continues_on_server
 from loom.cli.transcripts import Transcript
-from loom.message import Message, Native, System, Text, User, repair
-from loom.message.wire import to_anthropic, to_gemini, to_openai, to_openai_responses
-from loom.message.wire.reading import Wire
-from loom.message.wire.turns import as_user_text
+from loom.message import (
+    Message,
+    Native,
+    System,
+    Text,
+    User,
+    repair,
+    to_anthropic,
+    to_gemini,
+    to_openai,
+    to_openai_responses,
+)
+from loom.wire import Wire, as_user_text
 
 # Hints that make a writer repeat a file's own division into turns, or its ids, right or wrong.
 _LAYOUT_HINTS = ("turn", "cuts", "id", "name", "dangling")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
 from loom.cli.errors import CommandError
-from loom.message.wire.reading import Wire
+from loom.wire import Wire
 
 
 class Format(StrEnum):

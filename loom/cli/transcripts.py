@@ -9,9 +9,16 @@ from attrs import define, frozen
 from loom.cli.errors import CommandError
 from loom.cli.files import Value, display_name, read_values
 from loom.cli.formats import Format, detect, is_message, parts_of
-from loom.message import Message, ToolSpec, WireFormatError
-from loom.message.wire import from_anthropic, from_gemini, from_openai, from_openai_responses
-from loom.message.wire.reading import Wire
+from loom.message import (
+    Message,
+    ToolSpec,
+    WireFormatError,
+    from_anthropic,
+    from_gemini,
+    from_openai,
+    from_openai_responses,
+)
+from loom.wire import Wire
 
 _HISTORY_KEYS = ("messages", "input", "contents")
 # A log or a batch file holds each request body under one of these.

@@ -35,8 +35,8 @@ from loom.integrations.mirror import Fitted, Mirror, Recent, Shown
 from loom.integrations.thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
-from loom.message.wire.reading import Wire
 from loom.stream import writing_to
+from loom.wire import Wire
 
 __all__ = ["MemoryMiddleware", "from_langchain", "to_langchain"]
 

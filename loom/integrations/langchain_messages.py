@@ -28,8 +28,7 @@ from loom.message import (
     User,
     WireFormatError,
 )
-from loom.message.wire.native import hints_of, keep
-from loom.message.wire.reading import Wire, copied
+from loom.wire import Wire, hints_of, json_copy, make_native
 
 # Loom's own fields travel under this key of `additional_kwargs`.
 _KEY = "loom"
@@ -94,17 +93,19 @@ def _with_extras(message: Message, source: BaseMessage) -> Message:
     as_list = isinstance(source.content, list) and isinstance(
         write_content(message)["content"], str
     )
-    native = keep(FORMAT, extra, list=as_list, role=isinstance(source, ChatMessage) and source.role)
+    native = make_native(
+        FORMAT, extra, list=as_list, role=isinstance(source, ChatMessage) and source.role
+    )
     return message if native is None else evolve(message, native=native)
 
 
 def _write(message: Message) -> AnyMessage:
     hints = hints_of(message.native, FORMAT)
     fields = write_content(message, as_list="list" in hints)
-    fields.update(copied(hints.get("extra", {})), id=message.id)
+    fields.update(json_copy(hints.get("extra", {})), id=message.id)
     own = {
         "pinned": message.pinned,
-        "metadata": message.metadata and copied(dict(message.metadata)),
+        "metadata": message.metadata and json_copy(dict(message.metadata)),
         "note": isinstance(message, User) and message.note,
         "stop_reason": isinstance(message, Assistant) and str(message.stop_reason or ""),
     }

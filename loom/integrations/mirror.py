@@ -18,8 +18,7 @@ from loom import codec
 from loom.codec import JsonObject
 from loom.errors import ConfigError, LoomError
 from loom.memory import Conversation, Memory, Tools, View, recall_page
-from loom.message import Message, Text, Thinking, ToolCall, ToolResult
-from loom.message.blocks import Media
+from loom.message import Media, Message, Text, Thinking, ToolCall, ToolResult
 from loom.message.clip import block_text
 
 logger = logging.getLogger("loom.integrations")

@@ -29,7 +29,7 @@ from loom.integrations.pydantic_ai_messages import (
 from loom.integrations.thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
-from loom.message.wire.reading import Wire
+from loom.wire import Wire
 
 __all__ = ["MemoryCapability"]
 

@@ -30,13 +30,11 @@ from loom.message import (
     User,
 )
 from loom.message.thinking import STALE
-from loom.message.wire import media
-from loom.message.wire.calls import read_call
-from loom.message.wire.native import hints_of
+from loom.wire import File, hints_of, read_call
 
 FORMAT = "pydantic-ai"
 UNPROMPTED = "loom_unprompted"  # In the metadata of the first response of a run with no prompt.
-_MEDIA: dict[str, type[media.File]] = {"image": Image, "audio": Audio}
+_MEDIA: dict[str, type[File]] = {"image": Image, "audio": Audio}
 # Records of changed tools, settings and instructions, which hold for the rest of a conversation.
 _STANDING = (
     host.CapabilityLoadDeltaPart,

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from loom.integrations.mirror import Shown
-from loom.message import Assistant, Message, Thinking, ToolResult
+from loom.message import Assistant, Message, Thinking, ToolResult, allows_thinking_budget
 from loom.message.thinking import STALE
-from loom.message.wire import allows_thinking_budget
-from loom.message.wire.reading import Wire
+from loom.wire import Wire
 
 
 def budget_off(settings: Mapping[str, object]) -> Wire:

@@ -1,9 +1,8 @@
-"""Model clients. Each is loaded on first use."""
+"""Clients for the providers' models, and the protocol that any model meets."""
 
-from typing import TYPE_CHECKING
-
-from loom.lazy import lazy_exports
-from loom.llm.errors import (
+from loom.llm._anthropic import Anthropic
+from loom.llm._client import Client
+from loom.llm._errors import (
     AuthenticationError,
     BrokenReplyError,
     ContextOverflowError,
@@ -15,27 +14,12 @@ from loom.llm.errors import (
     ServerError,
     TransportError,
 )
-from loom.llm.model import Model, call_model
-
-if TYPE_CHECKING:
-    from loom.llm.anthropic import Anthropic
-    from loom.llm.client import Client
-    from loom.llm.gemini import Gemini
-    from loom.llm.ollama import Ollama
-    from loom.llm.openai import OpenAI
-    from loom.llm.openai_chat import OpenAIChat
-    from loom.llm.registry import connect
-else:
-    __getattr__ = lazy_exports(
-        __name__,
-        anthropic="Anthropic",
-        client="Client",
-        gemini="Gemini",
-        ollama="Ollama",
-        openai="OpenAI",
-        openai_chat="OpenAIChat",
-        registry="connect",
-    )
+from loom.llm._gemini import Gemini
+from loom.llm._model import Model, call_model
+from loom.llm._ollama import Ollama
+from loom.llm._openai import OpenAI
+from loom.llm._openai_chat import OpenAIChat
+from loom.llm._registry import connect
 
 __all__ = [
     "Anthropic",

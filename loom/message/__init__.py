@@ -1,62 +1,40 @@
 """Messages, token counters, trimming and the providers' wire formats."""
 
-from typing import TYPE_CHECKING
-
-from loom.lazy import lazy_exports
-from loom.message.blocks import (
-    Audio,
-    Block,
-    Document,
-    Image,
-    Native,
-    Opaque,
-    Text,
-    Thinking,
-    ToolCall,
-)
-from loom.message.counting import ApproximateCounter, TiktokenCounter, TokenCounter, count_tokens
-from loom.message.errors import (
+from loom.message._errors import (
     BudgetError,
     InvalidHistoryError,
     Problem,
     VocabularyError,
     WireFormatError,
 )
-from loom.message.history import repair, validate
-from loom.message.messages import (
+from loom.message._messages import (
     Assistant,
+    Audio,
+    Block,
+    Document,
+    Image,
+    Media,
     Message,
+    Native,
+    Opaque,
     Role,
     StopReason,
     System,
+    Text,
+    Thinking,
+    ToolCall,
     ToolResult,
+    ToolSpec,
     Usage,
     User,
 )
-from loom.message.spec import ToolSpec
-from loom.message.trim import TrimConfig, TrimStrategy, trim_messages
-
-if TYPE_CHECKING:
-    from loom.message.wire import (
-        allows_thinking_budget,
-        from_anthropic,
-        from_gemini,
-        from_openai,
-        from_openai_responses,
-        to_anthropic,
-        to_gemini,
-        to_openai,
-        to_openai_responses,
-    )
-else:
-    __getattr__ = lazy_exports(
-        __name__,
-        wire=(
-            "allows_thinking_budget from_anthropic from_gemini from_openai "
-            "from_openai_responses to_anthropic to_gemini to_openai "
-            "to_openai_responses"
-        ),
-    )
+from loom.message._trimming import TrimConfig, TrimStrategy, trim_messages
+from loom.message.counting import ApproximateCounter, TiktokenCounter, TokenCounter, count_tokens
+from loom.message.history import repair, validate
+from loom.wire.anthropic import allows_thinking_budget, from_anthropic, to_anthropic
+from loom.wire.gemini import from_gemini, to_gemini
+from loom.wire.openai_chat import from_openai, to_openai
+from loom.wire.openai_responses import from_openai_responses, to_openai_responses
 
 __all__ = [
     "ApproximateCounter",
@@ -67,6 +45,7 @@ __all__ = [
     "Document",
     "Image",
     "InvalidHistoryError",
+    "Media",
     "Message",
     "Native",
     "Opaque",

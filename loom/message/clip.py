@@ -7,9 +7,30 @@ from typing import Literal, TypeAlias
 from attrs import evolve
 
 from loom.codec import JsonObject
-from loom.message.blocks import Block, Document, Opaque, Text, Thinking, ToolCall, compact_json
+from loom.message._messages import (
+    Assistant,
+    Block,
+    Document,
+    Message,
+    Opaque,
+    Text,
+    Thinking,
+    ToolCall,
+    brief,
+    compact_json,
+)
 from loom.message.counting import TokenCounter, count_tokens
-from loom.message.messages import Assistant, Message
+
+__all__ = [
+    "Side",
+    "TextSplitter",
+    "block_text",
+    "brief",
+    "clip",
+    "clip_together",
+    "compact_json",
+    "full_text",
+]
 
 TextSplitter: TypeAlias = Callable[[str], Sequence[str]]
 Side: TypeAlias = Literal["start", "end", "both"]

@@ -1,6 +1,9 @@
 """Token counters."""
 
+import os
 import re
+import sys
+import zlib
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
@@ -8,19 +11,57 @@ from typing import TYPE_CHECKING, TypeAlias
 from attrs import frozen
 
 from loom.errors import ConfigError
-from loom.message.blocks import (
+from loom.message._errors import VocabularyError
+from loom.message._messages import (
     Audio,
     Document,
     Image,
+    Message,
     Opaque,
     Text,
     Thinking,
     ToolCall,
     compact_json,
 )
-from loom.message.errors import VocabularyError
-from loom.message.estimate import estimate_tokens
-from loom.message.messages import Message
+
+__all__ = [
+    "DEFAULT_COUNTER",
+    "ApproximateCounter",
+    "TiktokenCounter",
+    "TokenCounter",
+    "count_tokens",
+    "estimate_tokens",
+]
+
+_LETTERS = bytes(97 if chr(byte).isalpha() and byte < 128 else 32 for byte in range(256))
+_LONGER_THAN_A_WORD = b"a" * 32
+_PIECE = 1 << 16
+
+
+@cache
+def _pair_costs() -> list[int]:
+    """Hundredths of a token, by the two bytes read as one native 16-bit number."""
+    with open(os.path.join(os.path.dirname(__file__), "pair_costs.bin"), "rb") as table:
+        costs = zlib.decompress(table.read())
+    if sys.byteorder == "big":
+        costs = b"".join(costs[first::256] for first in range(256))
+    return list(costs)
+
+
+def estimate_tokens(text: str) -> int:
+    if not text:
+        return 0
+    data = text.encode("utf-8", "surrogatepass")
+    costs = _pair_costs()
+    hundredths = 0
+    for start in range(0, len(data), _PIECE):
+        piece = data[start : start + _PIECE + 1]
+        pairs = piece[: len(piece) & ~1] + piece[1 : len(piece) - 1 | 1]
+        hundredths += sum([costs[pair] for pair in memoryview(pairs).cast("H")])
+    # Cheap pairs stay cheap only inside words: "ererer…" is not one long token.
+    unbroken = data.translate(_LETTERS).count(_LONGER_THAN_A_WORD) if len(data) > 64 else 0
+    return max(1 + (hundredths + 50) // 100, 9 * unbroken)
+
 
 if TYPE_CHECKING:
     from tiktoken import Encoding

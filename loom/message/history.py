@@ -1,13 +1,41 @@
 """The shape of a history: instructions, exchanges and the current request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count, islice
 from operator import attrgetter
 from typing import TypeAlias
 
-from loom.message.blocks import Text, Thinking, ToolCall
-from loom.message.errors import InvalidHistoryError, Problem
-from loom.message.messages import Assistant, Message, System, ToolResult, User
+from loom.errors import ConfigError
+from loom.message._errors import InvalidHistoryError, Problem
+from loom.message._messages import (
+    Assistant,
+    Message,
+    System,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    User,
+)
+
+__all__ = [
+    "OUTCOME_UNKNOWN",
+    "Unit",
+    "checked_messages",
+    "exchange_start",
+    "find_request",
+    "instructions_end",
+    "is_empty",
+    "is_request",
+    "is_stand_in",
+    "mend",
+    "repair",
+    "take_call",
+    "unit_end",
+    "units_newest_first",
+    "unknown_outcome",
+    "validate",
+]
 
 Unit: TypeAlias = tuple[int, tuple[Message, ...]]
 """Messages that stay or go together, and where they start: an exchange, or one other message."""
@@ -186,3 +214,15 @@ def validate(history: Sequence[Message]) -> None:
                 problems.append(Problem(index, "the assistant message is empty"))
     if problems:
         raise InvalidHistoryError(sorted(problems, key=attrgetter("index")))
+
+
+def checked_messages(history: Iterable[Message]) -> list[Message]:
+    """`history` as a list, or an error that says what else it holds."""
+    messages = list(history)
+    for kind in set(map(type, messages)):
+        if not issubclass(kind, Message):
+            raise ConfigError(
+                f"A history holds Loom's messages, not a {kind.__name__}. "
+                "Pass a list such as [User(text)], or convert dicts with from_openai."
+            )
+    return messages

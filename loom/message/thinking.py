@@ -14,8 +14,9 @@ from typing import Literal
 
 from attrs import evolve
 
-from loom.message.blocks import Thinking
-from loom.message.messages import Assistant, Message
+from loom.message._messages import Assistant, Message, Thinking
+
+__all__ = ["STALE", "Prefix", "after_changed_prefix", "digest"]
 
 STALE = "stale"
 

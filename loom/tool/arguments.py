@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.message import ToolCall
-from loom.message.blocks import brief, compact_json
+from loom.message.clip import brief, compact_json
 from loom.tool.attrs_classes import readable
 from loom.tool.base import ToolContext
 from loom.tool.errors import ToolError

@@ -9,7 +9,7 @@ from attrs import field, frozen
 
 from loom.errors import ConfigError
 from loom.message import Message, ToolCall, ToolResult, ToolSpec
-from loom.message.blocks import brief
+from loom.message.clip import brief
 from loom.tool.errors import ToolError
 from loom.tool.results import to_result
 

@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
 from loom.message import Audio, Block, Document, Image, Text, ToolCall, ToolResult
-from loom.message.blocks import compact_json
+from loom.message.clip import compact_json
 from loom.tool.base import MAX_NAME_LENGTH, Tool, ToolContext, root_cause
 from loom.tool.errors import McpError
 from loom.tool.servers import HttpServer, StdioServer

@@ -10,8 +10,17 @@ from urllib.parse import unquote
 
 import pytest
 
-from loom.message import Assistant, System, ToolCall, ToolResult, User
-from loom.message.wire import to_anthropic, to_gemini, to_openai, to_openai_responses
+from loom.message import (
+    Assistant,
+    System,
+    ToolCall,
+    ToolResult,
+    User,
+    to_anthropic,
+    to_gemini,
+    to_openai,
+    to_openai_responses,
+)
 from tests.support import require
 
 TRAP = "</pre><script>document.title='owned'</script><img src=x> \x1b[31m $x^$"

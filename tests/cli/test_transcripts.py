@@ -6,8 +6,18 @@ import pytest
 
 from loom.cli import files
 from loom.cli.transcripts import read_transcripts
-from loom.message import Assistant, System, ToolCall, ToolResult, ToolSpec, User
-from loom.message.wire import to_anthropic, to_gemini, to_openai, to_openai_responses
+from loom.message import (
+    Assistant,
+    System,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    User,
+    to_anthropic,
+    to_gemini,
+    to_openai,
+    to_openai_responses,
+)
 
 HISTORY = (
     System("Be brief."),

@@ -23,9 +23,10 @@ from loom.message import (
     Usage,
     User,
     WireFormatError,
+    from_openai,
+    to_anthropic,
     trim_messages,
 )
-from loom.message.wire import from_openai, to_anthropic
 
 CALL = {"id": "c1", "name": "find", "args": {"order": "A7"}}
 PNG = "iVBOR" + "A" * 199_995

@@ -18,5 +18,5 @@ def waits(monkeypatch):
     async def sleep(seconds):
         recorded.append(seconds)
 
-    monkeypatch.setattr("loom.llm.transport.anyio.sleep", sleep)
+    monkeypatch.setattr("loom.llm._transport.anyio.sleep", sleep)
     return recorded

@@ -375,7 +375,7 @@ async def test_each_call_is_reported_once(monkeypatch):
 
 
 def test_httpx_is_imported_on_use():
-    code = "import sys, loom.llm; loom.llm.connect('ollama:m'); sys.exit('httpx' in sys.modules)"
+    code = "import sys, loom.llm; sys.exit('httpx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -9,9 +9,8 @@ from attrs import frozen
 
 from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, OpenCalls, quoted
-from loom.message.wire.anthropic_blocks import SERVER_CALLS
-from loom.message.wire.calls import ILLEGAL
-from loom.message.wire.reading import Wire
+from loom.wire import ILLEGAL_IN_ID, Wire
+from loom.wire.anthropic import SERVER_CALLS
 
 _Placed: TypeAlias = tuple[int, Wire]
 
@@ -93,7 +92,7 @@ def _ids(turns: Sequence[_Turn]) -> Iterator[Finding]:
     for turn in turns:
         for index, block in turn.of_type("tool_use"):
             id = str(block.get("id"))
-            if not id or ILLEGAL.search(id):
+            if not id or ILLEGAL_IN_ID.search(id):
                 yield Finding(
                     index, f"the call id {quoted(id)} may hold only a-z, A-Z, 0-9, _ and -"
                 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from attrs import field, frozen
 
-from loom.message.blocks import brief
+from loom.message.clip import brief
 
 
 @frozen

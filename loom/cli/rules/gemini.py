@@ -8,8 +8,8 @@ from functools import partial
 
 from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, quoted
-from loom.message.wire.gemini_parts import NO_SIGNATURE
-from loom.message.wire.reading import Wire
+from loom.wire import Wire
+from loom.wire.gemini import NO_SIGNATURE
 
 _CALL = ("functionCall", "function_call")
 _RESPONSE = ("functionResponse", "function_response")

@@ -5,9 +5,8 @@ from functools import partial
 
 from loom.cli.formats import parts_of
 from loom.cli.rules.finding import Finding, OpenCalls, quoted
-from loom.message.blocks import compact_json
-from loom.message.wire.calls import MAX_ID_LENGTH
-from loom.message.wire.reading import Wire
+from loom.message.clip import compact_json
+from loom.wire import MAX_ID_LENGTH, Wire
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")

@@ -7,9 +7,10 @@ from itertools import chain
 from attrs import frozen
 
 from loom.errors import ConfigError
+from loom.message._errors import BudgetError
+from loom.message._messages import Assistant, Message, Role
 from loom.message.clip import TextSplitter, clip, clip_together
 from loom.message.counting import DEFAULT_COUNTER, TokenCounter, count_tokens
-from loom.message.errors import BudgetError
 from loom.message.history import (
     Unit,
     exchange_start,
@@ -20,7 +21,6 @@ from loom.message.history import (
     unit_end,
     units_newest_first,
 )
-from loom.message.messages import Assistant, Message, Role
 from loom.message.thinking import after_changed_prefix
 
 

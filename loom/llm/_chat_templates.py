@@ -3,8 +3,7 @@
 import re
 from hashlib import sha256
 
-from loom.message.wire.reading import Wire
-from loom.message.wire.turns import OPENING
+from loom.wire import OPENING, Wire
 
 
 def for_chat_templates(messages: list[Wire]) -> list[Wire]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from random import uniform
 
-from loom.llm.errors import (
+from loom.llm._errors import (
     AuthenticationError,
     ContextOverflowError,
     InvalidRequestError,

@@ -3,23 +3,49 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from loom.message.blocks import Audio, Block, Document, Image, Opaque, Text, Thinking, ToolCall
-from loom.message.errors import WireFormatError
-from loom.message.messages import Assistant, Message, Role, System, ToolResult, User
-from loom.message.wire import media
-from loom.message.wire.calls import arguments_text, function_name, legal_id, read_call
-from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import (
+from loom.message import (
+    Assistant,
+    Audio,
+    Block,
+    Document,
+    Image,
+    Message,
+    Opaque,
+    Role,
+    System,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    User,
+    WireFormatError,
+)
+from loom.message.history import checked_messages
+from loom.wire._calls import arguments_text, function_name, legal_id, read_call
+from loom.wire._files import (
+    PDF,
+    File,
+    Spelling,
+    is_public,
+    media_type_of,
+    placeholder_text,
+    read_file,
+    url_of,
+    write_attachment,
+)
+from loom.wire._native import hints_of, make_native, unknown_fields, with_unknown_fields
+from loom.wire._reading import (
     Item,
     Wire,
     as_dicts,
     content_parts,
-    copied,
+    json_copy,
     nested,
-    only_messages,
     read_each,
     string,
 )
+
+__all__ = ["FORMAT", "REASONING_FIELDS", "from_openai", "to_openai"]
 
 FORMAT = "openai"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -38,7 +64,7 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
     """Write Chat Completions messages."""
     written: list[Wire] = []
     files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
-    for message in only_messages(history):
+    for message in checked_messages(history):
         if files and not isinstance(message, ToolResult):
             written.append({"role": "user", "content": files})
             files = []
@@ -58,7 +84,7 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
         if hints:
             if hints.get("content") == "absent" and not data["content"]:
                 del data["content"]
-            restored(data, hints)
+            with_unknown_fields(data, hints)
         written.append(data)
     if files:
         written.append({"role": "user", "content": files})
@@ -80,11 +106,13 @@ def _read_message(data: Wire) -> Message:
         return ToolResult(content, string(data, "tool_call_id"))
     blocks, shape = _read_content(data)
     if role == "tool":
-        native = keep(FORMAT, unknown(data, ("role", "content", "tool_call_id")), content=shape)
+        native = make_native(
+            FORMAT, unknown_fields(data, ("role", "content", "tool_call_id")), content=shape
+        )
         return ToolResult(blocks, string(data, "tool_call_id"), native=native)
-    extra = unknown(data, ("role", "content"))
+    extra = unknown_fields(data, ("role", "content"))
     if role == "function":
-        native = keep(FORMAT, extra, content=shape, role=role)
+        native = make_native(FORMAT, extra, content=shape, role=role)
         return ToolResult(blocks, string(data, "name"), native=native)
     if role not in ("user", "system", "developer"):
         raise WireFormatError(
@@ -92,7 +120,7 @@ def _read_message(data: Wire) -> Message:
         )
     if shape == "absent":
         raise WireFormatError("`content` is missing")
-    native = keep(FORMAT, extra, content=shape, role=role == "developer" and role)
+    native = make_native(FORMAT, extra, content=shape, role=role == "developer" and role)
     return User(blocks, native=native) if role == "user" else System(blocks, native=native)
 
 
@@ -114,38 +142,44 @@ def _read_content(data: Wire) -> tuple[list[Block], str | None]:
 def _read_part(part: Wire) -> Block:
     kind = string(part, "type")
     if kind in ("text", "refusal"):
-        native = keep(FORMAT, unknown(part, ("type", kind)), refusal=kind == "refusal")
+        native = make_native(
+            FORMAT, unknown_fields(part, ("type", kind)), refusal=kind == "refusal"
+        )
         return Text(string(part, kind), native=native)
     if kind == "image_url":
         url = part[kind] if isinstance(part.get(kind), str) else string(nested(part, kind), "url")
-        return media.read_file(FORMAT, part, _write_file, Image, url, "url")
+        return read_file(FORMAT, part, _write_file, Image, url, "url")
     if kind == "input_audio":
         audio = nested(part, kind)
         media_type = f"audio/{audio.get('format', 'wav')}".replace("mp3", "mpeg")
         payload = string(audio, "data")
-        return media.read_file(FORMAT, part, _write_file, Audio, payload, "base64", media_type)
+        return read_file(FORMAT, part, _write_file, Audio, payload, "base64", media_type)
     if kind == "file" and "file" in part:
         file = nested(part, kind)
         data, name = file.get("file_data"), file.get("filename")
-        spelling: media.Spelling = "url" if str(data).startswith("http") else "base64"
-        return media.read_file(FORMAT, part, _write_file, Document, data, spelling, name=name)
+        spelling: Spelling = "url" if str(data).startswith("http") else "base64"
+        return read_file(FORMAT, part, _write_file, Document, data, spelling, name=name)
     if kind in ("tool_use", "tool_result"):
         raise WireFormatError(f"`{kind}` is a block of Anthropic's format; use from_anthropic")
-    return Opaque(FORMAT, copied(part))
+    return Opaque(FORMAT, json_copy(part))
 
 
 def _read_assistant(data: Wire) -> Assistant:
     blocks, shape = _read_content(data)
     calls = data.get("tool_calls")
-    extra = unknown(data, ("role", "content", "tool_calls") if calls else ("role", "content"))
+    extra = unknown_fields(
+        data, ("role", "content", "tool_calls") if calls else ("role", "content")
+    )
     if extra:
         for field in REASONING_FIELDS:
             if extra.get(field) and isinstance(extra[field], str):
-                blocks.insert(0, Thinking(extra.pop(field), native=keep(FORMAT, field=field)))
+                blocks.insert(
+                    0, Thinking(extra.pop(field), native=make_native(FORMAT, field=field))
+                )
         if fields := {field: extra.pop(field) for field in _OPAQUE_FIELDS if extra.get(field)}:
             blocks.append(Opaque(FORMAT, fields))
         if extra.get("refusal") and isinstance(extra["refusal"], str):
-            blocks.append(Text(extra.pop("refusal"), native=keep(FORMAT, field="refusal")))
+            blocks.append(Text(extra.pop("refusal"), native=make_native(FORMAT, field="refusal")))
         if extra.get("function_call"):
             old = nested(extra, "function_call")
             name = string(old, "name")
@@ -154,21 +188,23 @@ def _read_assistant(data: Wire) -> Assistant:
     if calls:
         blocks += [_read_call(call) for call in as_dicts(calls, "tool_calls")]
         shape = None if shape == "null" else shape
-    return Assistant(blocks, native=keep(FORMAT, extra, content=shape) if extra or shape else None)
+    return Assistant(
+        blocks, native=make_native(FORMAT, extra, content=shape) if extra or shape else None
+    )
 
 
 def _read_call(data: Wire) -> ToolCall:
     id = string(data, "id")
     if data.get("type") == "custom":
         custom = nested(data, "custom")
-        native = keep(FORMAT, unknown(data, ("id", "type", "custom")), custom=True)
+        native = make_native(FORMAT, unknown_fields(data, ("id", "type", "custom")), custom=True)
         return ToolCall(id, string(custom, "name"), {"input": custom.get("input")}, native=native)
     function = nested(data, "function")
     name, arguments = string(function, "name"), function.get("arguments")
     if len(data) == 3 and len(function) == 2 and "type" in data:
         return read_call(FORMAT, id, name, arguments)
-    extra = unknown(data, ("id", "type", "function"))
-    inner = unknown(function, ("name", "arguments"))
+    extra = unknown_fields(data, ("id", "type", "function"))
+    inner = unknown_fields(function, ("name", "arguments"))
     return read_call(FORMAT, id, name, arguments, extra, inner=inner)
 
 
@@ -196,21 +232,21 @@ def _write_part(block: Block) -> Wire:
     if isinstance(block, Text):
         hints = hints_of(block.native, FORMAT)
         kind = "refusal" if "refusal" in hints else "text"
-        return restored({"type": kind, kind: block.text}, hints)
-    part = media.write_attachment(FORMAT, block, _write_file)
-    return part or {"type": "text", "text": media.stand_in(block)}
+        return with_unknown_fields({"type": kind, kind: block.text}, hints)
+    part = write_attachment(FORMAT, block, _write_file)
+    return part or {"type": "text", "text": placeholder_text(block)}
 
 
-def _write_file(file: media.File) -> Wire | None:
-    if isinstance(file, Image) and media.is_public(file):
-        return {"type": "image_url", "image_url": {"url": media.url_of(file)}}
-    media_type = media.media_type_of(file)
+def _write_file(file: File) -> Wire | None:
+    if isinstance(file, Image) and is_public(file):
+        return {"type": "image_url", "image_url": {"url": url_of(file)}}
+    media_type = media_type_of(file)
     if file.data is not None and media_type in _AUDIO_FORMATS:
         audio = {"data": file.data, "format": _AUDIO_FORMATS[media_type]}
         return {"type": "input_audio", "input_audio": audio}
-    if file.data is not None and media_type == media.PDF:
+    if file.data is not None and media_type == PDF:
         name = file.name or "document.pdf"
-        return {"type": "file", "file": {"file_data": media.url_of(file), "filename": name}}
+        return {"type": "file", "file": {"file_data": url_of(file), "filename": name}}
     return None
 
 
@@ -236,7 +272,7 @@ def _write_assistant(message: Assistant, hints: Mapping[str, Any]) -> Wire:
         elif isinstance(block, Opaque) and block.format != FORMAT:
             continue
         elif isinstance(block, Opaque) and "type" not in block.data:
-            data.update(copied(block.data))
+            data.update(json_copy(block.data))
         elif isinstance(block, Text | Thinking) and "field" in hints_of(block.native, FORMAT):
             data[hints_of(block.native, FORMAT)["field"]] = block.text
         elif isinstance(block, Thinking):
@@ -244,7 +280,7 @@ def _write_assistant(message: Assistant, hints: Mapping[str, Any]) -> Wire:
         elif parts is not None:
             parts.append(_write_part(block))
         else:
-            text = block.text if isinstance(block, Text) else media.stand_in(block)
+            text = block.text if isinstance(block, Text) else placeholder_text(block)
             data["content"] = (data["content"] or "") + text
     if parts is not None:
         data["content"] = parts
@@ -261,5 +297,9 @@ def _write_call(call: ToolCall, message: Wire) -> None:
     if "legacy" in hints:
         message["function_call"] = body
     else:
-        data = {"id": legal_id(call.id), "type": kind, kind: restored(body, hints, "inner")}
-        message.setdefault("tool_calls", []).append(restored(data, hints))
+        data = {
+            "id": legal_id(call.id),
+            "type": kind,
+            kind: with_unknown_fields(body, hints, "inner"),
+        }
+        message.setdefault("tool_calls", []).append(with_unknown_fields(data, hints))

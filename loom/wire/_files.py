@@ -10,10 +10,9 @@ from typing import Any, Literal, TypeAlias, TypeGuard
 
 from attrs import evolve
 
-from loom.message.blocks import Audio, Block, Document, Image, Media, Native, Opaque
-from loom.message.errors import WireFormatError
-from loom.message.wire.native import hints_of
-from loom.message.wire.reading import Wire, copied
+from loom.message import Audio, Block, Document, Image, Media, Native, Opaque, WireFormatError
+from loom.wire._native import hints_of
+from loom.wire._reading import Wire, json_copy
 
 File: TypeAlias = Image | Audio | Document
 Spelling: TypeAlias = Literal["url", "base64", "base64url", "text"]
@@ -39,7 +38,9 @@ def read_file(
     if not isinstance(media_type, str | None) or not isinstance(name, str | None):
         raise WireFormatError("a file's name and media type must be strings")
     if not isinstance(payload, str):
-        return kind(media_type=media_type, name=name, native=Native(format, {"part": copied(part)}))
+        return kind(
+            media_type=media_type, name=name, native=Native(format, {"part": json_copy(part)})
+        )
     url, data = None, None
     if payload.startswith("data:") and (end := payload.find(";base64,", 0, 200)) > 0:
         spelling, media_type, data = "url", payload[5:end], payload[end + 8 :]
@@ -55,14 +56,14 @@ def read_file(
     file = kind(url=url, data=data, media_type=media_type, name=name)
     if write(file) == part:
         return file
-    template = _replaced(copied(part), lambda v: {_SLOT: spelling} if v is payload else v)
+    template = _replaced(json_copy(part), lambda v: {_SLOT: spelling} if v is payload else v)
     return evolve(file, native=Native(format, {"part": template}))
 
 
 def write_attachment(format: str, block: Block, write: Writer) -> Wire | None:
     """The part for a file or an unknown block, or None where the format cannot carry it."""
     if isinstance(block, Opaque):
-        return copied(block.data) if block.format == format else None
+        return json_copy(block.data) if block.format == format else None
     return write_file(format, block, write) if is_file(block) else None
 
 
@@ -77,7 +78,7 @@ def from_template(template: Wire, file: File) -> Wire:
     def fill(value: Any) -> Any:
         return _PAYLOADS[value[_SLOT]](file) if type(value) is dict and _SLOT in value else value
 
-    part: Wire = _replaced(copied(template), fill)
+    part: Wire = _replaced(json_copy(template), fill)
     return part
 
 
@@ -121,7 +122,7 @@ def is_public(file: File) -> bool:
     )
 
 
-def stand_in(block: Block) -> str:
+def placeholder_text(block: Block) -> str:
     """What the model reads in place of a block that its provider cannot take."""
     if not is_file(block):
         return "[Content that only another provider can read is left out.]"

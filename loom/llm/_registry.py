@@ -3,12 +3,12 @@
 from typing import Unpack
 
 from loom.errors import ConfigError
-from loom.llm.anthropic import Anthropic
-from loom.llm.client import Client, Options
-from loom.llm.gemini import Gemini
-from loom.llm.ollama import Ollama
-from loom.llm.openai import OpenAI
-from loom.llm.openai_chat import OpenAIChat
+from loom.llm._anthropic import Anthropic
+from loom.llm._client import Client, Options
+from loom.llm._gemini import Gemini
+from loom.llm._ollama import Ollama
+from loom.llm._openai import OpenAI
+from loom.llm._openai_chat import OpenAIChat
 
 _PROVIDERS: dict[str, type[Client]] = {
     "anthropic": Anthropic,

@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
-from loom.message.blocks import ToolCall
-from loom.message.wire.native import keep
-from loom.message.wire.reading import Wire
+from loom.message import ToolCall
+from loom.wire._native import make_native
+from loom.wire._reading import Wire
 
 _strict_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
-ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+ILLEGAL_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 MAX_ID_LENGTH = 64
 
 
@@ -28,11 +28,11 @@ def read_call(
         if type(args) is dict:
             if _strict_json(args) != text and text is arguments:
                 hints["spelling"] = [text]  # A prompt cache hits only on the very same text.
-            native = keep(format, extra, **hints) if extra or hints else None
+            native = make_native(format, extra, **hints) if extra or hints else None
             return ToolCall(id, name, args, native=native)
     except (ValueError, RecursionError):
         hints.pop("spelling", None)
-    return ToolCall(id, name, malformed_args=text, native=keep(format, extra, **hints))
+    return ToolCall(id, name, malformed_args=text, native=make_native(format, extra, **hints))
 
 
 def arguments_text(call: ToolCall, hints: Mapping[str, Any]) -> str:
@@ -55,9 +55,9 @@ def function_name(call: ToolCall, hints: Mapping[str, Any]) -> str:
 
 def legal_id(id: str, *, plain: bool = False) -> str:
     """`id`, unless it is empty, too long or, with `plain`, more than letters, digits, _ and -."""
-    if 0 < len(id) <= MAX_ID_LENGTH and not (plain and ILLEGAL.search(id)):
+    if 0 < len(id) <= MAX_ID_LENGTH and not (plain and ILLEGAL_IN_ID.search(id)):
         return id
-    return f"{ILLEGAL.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
+    return f"{ILLEGAL_IN_ID.sub('_', id[:30]) or 'call'}_{crc32(id.encode(errors='replace')):08x}"
 
 
 class CallIds:

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from attrs import evolve
 
 from loom.errors import ConfigError
-from loom.llm.assembly import Assembly
-from loom.llm.client import Client, Settings, finished, present
-from loom.llm.failures import error_from
-from loom.llm.openai_chat import function_of, read_usage
+from loom.llm._assembly import Assembly
+from loom.llm._client import Client, Settings, finished, present
+from loom.llm._failures import error_from
+from loom.llm._openai_chat import function_of, read_usage
 from loom.message import Assistant, Block, Message, StopReason, Thinking, ToolSpec
-from loom.message.wire.native import hints_of
-from loom.message.wire.openai_responses import from_openai_responses, to_openai_responses
-from loom.message.wire.openai_responses_parts import FORMAT
-from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
+from loom.wire import Wire, hints_of
+from loom.wire.openai_responses import FORMAT, from_openai_responses, to_openai_responses
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "response.output_text.delta": TextDelta,

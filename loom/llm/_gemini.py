@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from secrets import token_hex
 from urllib.parse import quote
 
-from loom.llm.assembly import Assembly
-from loom.llm.client import CONTINUE, Client, Settings, finished, present
+from loom.llm._assembly import Assembly
+from loom.llm._client import CONTINUE, Client, Settings, finished, present
 from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
-from loom.message.wire.gemini import to_gemini
-from loom.message.wire.gemini_parts import NO_SIGNATURE, spelled
-from loom.message.wire.gemini_reading import Reader
-from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
+from loom.wire import Wire
+from loom.wire.gemini import NO_SIGNATURE, TurnReader, spelled, to_gemini
 
 _STOPS = {
     "STOP": StopReason.END,
@@ -149,7 +147,7 @@ class Gemini(Client):
             "role": "model",
             "parts": [p for p in parts if p != {"text": ""} and p.keys() - {_SIGNATURE}],
         }
-        turn = Reader(f"call_{token_hex(6)}").turn(content)
+        turn = TurnReader(f"call_{token_hex(6)}").turn(content)
         blocks = [piece for piece in turn.pieces if not isinstance(piece, Message)]
         return finished([Assistant(blocks)], stop or StopReason.OTHER, usage)
 

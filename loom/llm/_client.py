@@ -12,12 +12,13 @@ from attrs import evolve, field, frozen
 
 from loom.codec import JsonObject
 from loom.errors import ConfigError
-from loom.llm.assembly import Assembly
-from loom.llm.errors import AuthenticationError, BrokenReplyError, MissingKeyError, ModelError
-from loom.llm.model import reported
+from loom.llm._assembly import Assembly
+from loom.llm._errors import AuthenticationError, BrokenReplyError, MissingKeyError, ModelError
+from loom.llm._model import reported
 from loom.message import Assistant, Block, Message, StopReason, Text, Thinking, ToolSpec, Usage
-from loom.message.wire.reading import Wire, copied, only_messages
+from loom.message.history import checked_messages
 from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
+from loom.wire import Wire, json_copy
 
 if TYPE_CHECKING:
     import httpx
@@ -59,7 +60,7 @@ class Settings:
     top_p: float | None = None
     stop: list[str] = field(default=(), converter=_strings)
     thinking: str | int | None = None
-    extra: Wire | None = field(default=None, converter=copied, repr=False)
+    extra: Wire | None = field(default=None, converter=json_copy, repr=False)
     stream: bool | None = None
     timeout: float | None = None
     max_retries: int = 2
@@ -97,7 +98,7 @@ class Client(ABC):
         given: Wire = dict(options)
         self._http_client: httpx.AsyncClient | None = given.pop("client", None)
         if self._http_client is not None:
-            from loom.llm.transport import check_client
+            from loom.llm._transport import check_client
 
             check_client(self._http_client)
         base_url, key = given.pop("base_url", None), given.pop("api_key", None)
@@ -158,10 +159,10 @@ class Client(ABC):
         return reply
 
     def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
-        return merged(self._request(messages, tools, stream), copied(self._settings.extra or {}))
+        return merged(self._request(messages, tools, stream), json_copy(self._settings.extra or {}))
 
     async def _send(self, path: str, body: Wire | None, assembly: Assembly | None = None) -> Wire:
-        from loom.llm.transport import Transport
+        from loom.llm._transport import Transport
 
         parts = assembly or self._assembly()
 
@@ -263,7 +264,7 @@ def _sendable(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Me
                 f"tools holds a {type(tool).__name__}. Pass ToolSpecs or @tool functions; "
                 'a provider\'s own tools go in extra={"tools": [...]}.'
             )
-    sendable = [m for m in only_messages(messages) if m.content or not isinstance(m, Assistant)]
+    sendable = [m for m in checked_messages(messages) if m.content or not isinstance(m, Assistant)]
     if not sendable:
         raise ConfigError("A model needs at least one message.")
     return sendable

@@ -1,30 +1,53 @@
-"""Anthropic's Messages API: turns, ids, and which thinking may still be sent."""
+"""Anthropic's Messages API."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
 
-from loom.message.blocks import Block, Opaque, Text, Thinking, ToolCall
-from loom.message.errors import WireFormatError
-from loom.message.messages import Assistant, Message, StopReason, System, ToolResult, User
-from loom.message.spec import ToolSpec
+from loom.message import (
+    Assistant,
+    Block,
+    Document,
+    Image,
+    Message,
+    Opaque,
+    StopReason,
+    System,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    User,
+    WireFormatError,
+)
+from loom.message.history import checked_messages
 from loom.message.thinking import STALE, Prefix, digest
-from loom.message.wire import anthropic_blocks as blocks
-from loom.message.wire import media
-from loom.message.wire.anthropic_blocks import FORMAT
-from loom.message.wire.calls import CallIds
-from loom.message.wire.native import hints_of, keep, restored, unknown
-from loom.message.wire.reading import (
+from loom.wire._calls import ILLEGAL_IN_ID, MAX_ID_LENGTH, CallIds, read_call
+from loom.wire._files import (
+    PDF,
+    File,
+    Spelling,
+    is_public,
+    media_type_of,
+    placeholder_text,
+    read_file,
+    text_of,
+    write_attachment,
+)
+from loom.wire._native import hints_of, make_native, unknown_fields, with_unknown_fields
+from loom.wire._reading import (
     Item,
     Wire,
     content_parts,
-    copied,
-    only_messages,
+    json_copy,
+    nested,
+    optional_string,
     read_each,
     string,
 )
-from loom.message.wire.turns import (
+from loom.wire._turns import (
     EMPTY,
     Turn,
     add_turn,
@@ -33,6 +56,169 @@ from loom.message.wire.turns import (
     messages_of,
     steps_of,
 )
+
+__all__ = [
+    "FORMAT",
+    "SERVER_CALLS",
+    "allows_thinking_budget",
+    "from_anthropic",
+    "is_signed",
+    "read_block",
+    "to_anthropic",
+    "to_anthropic_blocks",
+    "write_thinking",
+    "write_tool",
+]
+
+FORMAT = "anthropic"
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
+
+def read_block(data: Wire, *, alone: bool = False) -> Block:
+    kind = string(data, "type")
+    if kind == "text":
+        text = string(data, "text")
+        if len(data) == 2 and not text.isspace():
+            return Text(text)
+        # Claude itself writes white space between cited passages, and takes it back.
+        spacer = text.isspace() and not alone
+        return Text(
+            text, native=make_native(FORMAT, unknown_fields(data, ("type", "text")), spacer=spacer)
+        )
+    if kind == "tool_use":
+        id, name, args = string(data, "id"), string(data, "name"), data.get("input")
+        extra = unknown_fields(data, ("type", "id", "name", "input"))
+        if isinstance(args, dict):
+            is_long = len(id) > MAX_ID_LENGTH and not ILLEGAL_IN_ID.search(id)
+            return ToolCall(id, name, args, native=make_native(FORMAT, extra, own_id=is_long))
+        return read_call(FORMAT, id, name, args, extra)
+    if kind == "thinking":
+        native = make_native(FORMAT, unknown_fields(data, ("type", "thinking", "signature")))
+        return Thinking(
+            string(data, "thinking"), optional_string(data, "signature") or None, native=native
+        )
+    if kind == "redacted_thinking":
+        native = make_native(FORMAT, unknown_fields(data, ("type", "data")), redacted=True)
+        return Thinking("", string(data, "data"), native=native)
+    if kind in ("image", "document") and nested(data, "source").get("type") != "content":
+        return _read_file(data, Image if kind == "image" else Document)
+    return Opaque(FORMAT, json_copy(data))
+
+
+def _read_file(data: Wire, kind: type[File]) -> Block:
+    source = nested(data, "source")
+    spellings: dict[object, Spelling] = {"url": "url", "text": "text"}
+    spelling = spellings.get(string(source, "type"), "base64")
+    payload = source.get("url" if spelling == "url" else "data")
+    media_type = source.get("media_type") or ("text/plain" if spelling == "text" else None)
+    name = data.get("title")
+    return read_file(FORMAT, data, _write_file, kind, payload, spelling, media_type, name)
+
+
+def _read_result(data: Wire) -> ToolResult:
+    content, failed = data.get("content"), data.get("is_error") is True
+    shape = None
+    blocks: list[Block]
+    if isinstance(content, str):
+        blocks = [Text(content)]
+    elif content is None:
+        blocks, shape = [], "absent"
+    else:
+        blocks = [read_block(block) for block in content_parts(content)]
+        shape = "list" if not blocks or _is_plain(blocks) else None
+    extra = unknown_fields(
+        data, ("type", "tool_use_id", "content", *(["is_error"] if failed else []))
+    )
+    native = make_native(FORMAT, extra, content=shape)
+    return ToolResult(blocks, string(data, "tool_use_id"), is_error=failed, native=native)
+
+
+def _is_plain(blocks: list[Block] | list[Block | ToolResult]) -> bool:
+    """Whether Loom writes these blocks as a bare string."""
+    return len(blocks) == 1 and type(blocks[0]) is Text and blocks[0].native is None
+
+
+def _write_text(block: Text) -> Wire | None:
+    text = block.text
+    if block.native is None:
+        return {"type": "text", "text": text} if text and not text.isspace() else None
+    hints = hints_of(block.native, FORMAT)
+    if not text or (text.isspace() and "spacer" not in hints):
+        return None
+    return with_unknown_fields({"type": "text", "text": text}, hints)
+
+
+def _write_input(blocks: Iterable[Block]) -> list[Wire]:
+    """The blocks of a user message or a result."""
+    written = []
+    for block in blocks:
+        if isinstance(block, Text):
+            data = _write_text(block)
+        else:
+            data = write_attachment(FORMAT, block, _write_file)
+            data = data or _write_text(Text(placeholder_text(block)))
+        if data:
+            written.append(data)
+    return written
+
+
+def _write_file(file: File) -> Wire | None:
+    media_type = media_type_of(file)
+    source: Wire
+    if (text := text_of(file)) is not None:
+        source = {"type": "text", "media_type": "text/plain", "data": text}
+    elif media_type not in (_IMAGE_TYPES if isinstance(file, Image) else (PDF,)):
+        return None
+    elif file.data is not None:
+        source = {"type": "base64", "media_type": media_type, "data": file.data}
+    elif is_public(file):
+        source = {"type": "url", "url": file.url}
+    else:
+        return None
+    if isinstance(file, Image):
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, **({"title": file.name} if file.name else {})}
+
+
+def _write_result(message: ToolResult, id: str) -> Wire:
+    hints = hints_of(message.native, FORMAT)
+    data: Wire = {"type": "tool_result", "tool_use_id": id}
+    blocks = message.content
+    if message.is_error:
+        data["is_error"] = True
+    if (
+        len(blocks) == 1
+        and type(blocks[0]) is Text
+        and not (blocks[0].native or "content" in hints)
+    ):
+        data["content"] = blocks[0].text
+    elif blocks or hints.get("content") != "absent":
+        data["content"] = _write_input(blocks)
+    if message.is_error and not data.get("content"):
+        data["content"] = "Error"  # The API rejects an error that has no content.
+    return with_unknown_fields(data, hints)
+
+
+def _write_call(call: ToolCall, ids: CallIds) -> Wire:
+    hints = hints_of(call.native, FORMAT)
+    id = ids.for_call(call.id, as_read="own_id" in hints)
+    data = {"type": "tool_use", "id": id, "name": call.name, "input": json_copy(call.args)}
+    return with_unknown_fields(data, hints)
+
+
+def is_signed(block: Thinking) -> bool:
+    """Whether Claude wrote the block. Other providers' reasoning is never sent to it."""
+    return bool(block.signature) and (block.native is None or block.native.format == FORMAT)
+
+
+def write_thinking(block: Thinking) -> Wire:
+    hints = hints_of(block.native, FORMAT)
+    if "redacted" in hints:
+        return with_unknown_fields({"type": "redacted_thinking", "data": block.signature}, hints)
+    data = {"type": "thinking", "thinking": block.text, "signature": block.signature}
+    return with_unknown_fields(data, hints)
+
 
 _KINDS: dict[str, type[System | User | Assistant]] = {
     "user": User,
@@ -58,8 +244,8 @@ def from_anthropic(
     if isinstance(system, str):
         history.append(System(system))
     elif system is not None:
-        content = list(read_each(system, "Anthropic system block", blocks.read_block))
-        history.append(System(content, native=keep(FORMAT, list=True)))
+        content = list(read_each(system, "Anthropic system block", read_block))
+        history.append(System(content, native=make_native(FORMAT, list=True)))
     read = messages_of(FORMAT, read_each(messages, "Anthropic message", _read_turn), _same_side)
     history += read
     is_fragment = not after and read and type(read[0]) is Assistant
@@ -77,7 +263,7 @@ def to_anthropic(
     Thinking is left out where something ahead of it has changed. Give the request's `tools` for
     a change in them to count too.
     """
-    request = _write(only_messages(history), tools)
+    request = _write(checked_messages(history), tools)
     for turn in request.bare:
         if len(content := turn["content"]) == 1 and len(content[0]) == 2 and "text" in content[0]:
             turn["content"] = content[0]["text"]
@@ -130,17 +316,17 @@ def _read_turn(data: Wire) -> Turn:
     hints: Wire = {"inline": True} if role == "system" else {}
     is_reply = data.get("type") == "message" and ("usage" in data or "model" in data)
     if len(data) > 2 and not is_reply:
-        hints["outer"] = unknown(data, ("role", "content"))
+        hints["outer"] = unknown_fields(data, ("role", "content"))
     if isinstance(content, str):
         return Turn(_KINDS[role], [Text(content)], hints)
     parts = content_parts(content)
     pieces: list[Block | ToolResult] = [
-        blocks.read_result(part)
+        _read_result(part)
         if part.get("type") == "tool_result" and role == "user"
-        else blocks.read_block(part, alone=len(parts) == 1)
+        else read_block(part, alone=len(parts) == 1)
         for part in parts
     ]
-    if blocks.is_plain(pieces) and not is_reply:
+    if _is_plain(pieces) and not is_reply:
         hints["list"] = True
     return Turn(_KINDS[role], pieces, hints)
 
@@ -149,8 +335,10 @@ def _write(
     history: list[Message], tools: Sequence[ToolSpec | Item] | None, stamp_from: int | None = None
 ) -> "_Request":
     def tools_digest() -> str:
-        sent = [write_tool(t) if isinstance(t, ToolSpec) else copied(t) for t in tools or ()]
-        return "" if tools is None else digest([unknown(t, ("cache_control",)) for t in sent])
+        sent = [write_tool(t) if isinstance(t, ToolSpec) else json_copy(t) for t in tools or ()]
+        return (
+            "" if tools is None else digest([unknown_fields(t, ("cache_control",)) for t in sent])
+        )
 
     request = _Request(history, Prefix(tools_digest), stamp_from, trusting=True)
     if request.saw_change and request.took_on_trust:
@@ -187,15 +375,17 @@ class _Request:
             if isinstance(message, Assistant):
                 self._assistant(index, message, hints)
             elif isinstance(message, ToolResult):
-                result = blocks.write_result(message, self._ids.for_result(message.call_id))
+                result = _write_result(message, self._ids.for_result(message.call_id))
                 self._add("user", [result], hints)
             elif isinstance(message, User):
-                content = blocks.write_input(message.content) or [{"type": "text", "text": EMPTY}]
+                content = _write_input(message.content) or [{"type": "text", "text": EMPTY}]
                 self._add("user", content, hints)
             elif "outer" in hints and not message.content:  # It changes a setting, such as effort.
-                self.turns.append(restored({"role": "system", "content": []}, hints, "outer"))
+                self.turns.append(
+                    with_unknown_fields({"role": "system", "content": []}, hints, "outer")
+                )
             elif "inline" in hints and self._takes_system(index):
-                self._add("system", blocks.write_input(message.content), hints)
+                self._add("system", _write_input(message.content), hints)
             elif message.text.strip():
                 self._add("user", [{"type": "text", "text": as_user_text(message)}], {})
 
@@ -204,7 +394,7 @@ class _Request:
         return {**system, "messages": self.turns}
 
     def _system(self, messages: list[Message]) -> str | list[Wire] | None:
-        content = blocks.write_input(instruction_blocks(FORMAT, messages))
+        content = _write_input(instruction_blocks(FORMAT, messages))
         text = "\n\n".join([block["text"] for block in content if block.get("type") == "text"])
         self._prefix.pending += ("system", {"text": text})
         if any("list" in hints_of(m.native, FORMAT) for m in messages):
@@ -243,16 +433,16 @@ class _Request:
 
     def _output(self, index: int, block: Block) -> Wire | None:
         if isinstance(block, Text):
-            return blocks.write_text(block)
+            return _write_text(block)
         if isinstance(block, ToolCall):
-            return blocks.write_call(block, self._ids)
+            return _write_call(block, self._ids)
         if isinstance(block, Thinking):
-            sent = blocks.is_signed(block) and (index >= self._stamp_from or self._holds(block))
-            return blocks.write_thinking(block) if sent else None
+            sent = is_signed(block) and (index >= self._stamp_from or self._holds(block))
+            return write_thinking(block) if sent else None
         if isinstance(block, Opaque):
-            data: Wire = copied(block.data)
+            data: Wire = json_copy(block.data)
             return data if block.format == FORMAT and self._is_paired(index, data) else None
-        return blocks.write_text(Text(media.stand_in(block)))
+        return _write_text(Text(placeholder_text(block)))
 
     def _holds(self, block: Thinking) -> bool:
         if block.prefix == STALE:
@@ -271,7 +461,7 @@ class _Request:
             is_final = index == len(self.history) - 1 and not is_paused
             return is_final or str(data["tool_use_id"]) in self._server_calls
         id = str(data.get("id"))
-        if data.get("type") in blocks.SERVER_CALLS and self._is_abandoned(index, id):
+        if data.get("type") in SERVER_CALLS and self._is_abandoned(index, id):
             return False
         self._server_calls.add(id)
         return True

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from attrs import evolve
 
-from loom.llm.client import LOOPBACK
-from loom.llm.errors import ContextOverflowError, ModelError
-from loom.llm.openai_chat import OpenAIChat, function_of
+from loom.llm._client import LOOPBACK
+from loom.llm._errors import ContextOverflowError, ModelError
+from loom.llm._openai_chat import OpenAIChat, function_of
 from loom.message import (
     ApproximateCounter,
     Assistant,
@@ -19,7 +19,7 @@ from loom.message import (
     ToolSpec,
     User,
 )
-from loom.message.blocks import compact_json
+from loom.message.clip import compact_json
 
 _SMALLEST_WINDOW = 2048
 _LEAST, _MOST = 0.4, 1.3  # What a model's own count can be, as a share of the estimate.

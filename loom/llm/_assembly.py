@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
+from loom.wire import Wire
 
 
 class Assembly(ABC):

@@ -4,9 +4,7 @@ from binascii import b2a_base64
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from loom.errors import ConfigError
-from loom.message.errors import WireFormatError
-from loom.message.messages import Message
+from loom.message import WireFormatError
 
 T = TypeVar("T")
 
@@ -55,17 +53,17 @@ def as_dicts(items: object, name: str, wanted: str = "a list") -> list[Wire]:
     return [item if type(item) is dict else as_dict(item) for item in items]
 
 
-def copied(value: Any) -> Any:
+def json_copy(value: Any) -> Any:
     """A deep copy, so that messages and wire data never share anything mutable."""
     if type(value) is dict:
-        return {k: v if type(v) is str else copied(v) for k, v in value.items()}
+        return {k: v if type(v) is str else json_copy(v) for k, v in value.items()}
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [copied(item) for item in value]
+        return [json_copy(item) for item in value]
     if isinstance(value, bytes):  # Google's SDK holds files and signatures so.
         return b2a_base64(value, newline=False).decode()
-    return copied(as_dict(value))
+    return json_copy(as_dict(value))
 
 
 def string(data: Wire, key: str) -> str:
@@ -102,15 +100,3 @@ def read_each(items: Iterable[Item], what: str, read: Callable[[Wire], T]) -> It
             raise WireFormatError(f"{what} {index}: {error}.") from None
         except RecursionError:
             raise WireFormatError(f"{what} {index}: it is nested too deeply.") from None
-
-
-def only_messages(history: Iterable[Message]) -> list[Message]:
-    """`history` as a list, or an error that says what else it holds."""
-    messages = list(history)
-    for kind in set(map(type, messages)):
-        if not issubclass(kind, Message):
-            raise ConfigError(
-                f"A history holds Loom's messages, not a {kind.__name__}. "
-                "Pass a list such as [User(text)], or convert dicts with from_openai."
-            )
-    return messages

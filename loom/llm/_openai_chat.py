@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from secrets import token_hex
 from typing import ClassVar
 
-from loom.llm.assembly import Assembly
-from loom.llm.chat_templates import for_chat_templates, for_mistral
-from loom.llm.client import Client, finished, present
-from loom.llm.failures import error_from
+from loom.llm._assembly import Assembly
+from loom.llm._chat_templates import for_chat_templates, for_mistral
+from loom.llm._client import Client, finished, present
+from loom.llm._failures import error_from
 from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
-from loom.message.wire.openai_chat import REASONING_FIELDS, from_openai, to_openai
-from loom.message.wire.reading import Wire
 from loom.stream import TextDelta, ThinkingDelta
+from loom.wire import Wire
+from loom.wire.openai_chat import REASONING_FIELDS, from_openai, to_openai
 
 _STOPS = {
     "stop": StopReason.END,

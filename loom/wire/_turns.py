@@ -5,10 +5,20 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from loom.message.blocks import Block, Native, Opaque, Text, ToolCall
-from loom.message.messages import Assistant, Message, System, ToolResult, User
-from loom.message.wire.native import hints_of, keep, restored
-from loom.message.wire.reading import Wire
+from loom.message import (
+    Assistant,
+    Block,
+    Message,
+    Native,
+    Opaque,
+    System,
+    Text,
+    ToolCall,
+    ToolResult,
+    User,
+)
+from loom.wire._native import hints_of, make_native, with_unknown_fields
+from loom.wire._reading import Wire
 
 EMPTY = "[empty message]"
 OPENING = "[The conversation is under way.]"  # For those who insist that the user speaks first.
@@ -66,7 +76,7 @@ def _split(turn: Turn) -> list[Message]:
 
 
 def _hinted(format: str, message: Message, hints: Wire) -> Message:
-    native: Native | None = keep(format, **{**hints_of(message.native, format), **hints})
+    native: Native | None = make_native(format, **{**hints_of(message.native, format), **hints})
     return message if native is None else evolve(message, native=native)
 
 
@@ -80,7 +90,7 @@ def add_turn(
         turns[-1][key] += parts
         return False
     turn = {"role": role, key: parts}
-    turns.append(restored(turn, hints, "outer") if hints else turn)
+    turns.append(with_unknown_fields(turn, hints, "outer") if hints else turn)
     return True
 
 

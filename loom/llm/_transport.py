@@ -14,10 +14,10 @@ from httpx_sse import EventSource
 from pydantic_core import PydanticSerializationError, to_json
 
 from loom.errors import ConfigError
-from loom.llm.errors import BrokenReplyError, ModelError, TransportError
-from loom.llm.failures import error_from, wait_before_retry
-from loom.message.blocks import compact_json
-from loom.message.wire.reading import Wire
+from loom.llm._errors import BrokenReplyError, ModelError, TransportError
+from loom.llm._failures import error_from, wait_before_retry
+from loom.message.clip import compact_json
+from loom.wire import Wire
 
 Listener: TypeAlias = Callable[[Wire], Awaitable[None]]
 

@@ -7,19 +7,19 @@ from typing import Literal, Unpack
 from attrs import evolve
 
 from loom.errors import ConfigError
-from loom.llm.assembly import Assembly
-from loom.llm.client import CONTINUE, Client, Options, Settings, finished, present
-from loom.llm.errors import InvalidRequestError
+from loom.llm._assembly import Assembly
+from loom.llm._client import CONTINUE, Client, Options, Settings, finished, present
+from loom.llm._errors import InvalidRequestError
 from loom.message import Assistant, Message, Opaque, StopReason, System, ToolSpec, Usage, User
 from loom.message.thinking import after_changed_prefix
-from loom.message.wire.anthropic import (
+from loom.stream import TextDelta, ThinkingDelta
+from loom.wire import Wire
+from loom.wire.anthropic import (
     allows_thinking_budget,
     from_anthropic,
     to_anthropic_blocks,
     write_tool,
 )
-from loom.message.wire.reading import Wire
-from loom.stream import TextDelta, ThinkingDelta
 
 _STOPS = {
     "end_turn": StopReason.END,
