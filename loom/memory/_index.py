@@ -1,0 +1,94 @@
+"""An inverted index of a growing log: for each term, the messages that hold it."""
+
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from struct import Struct
+from threading import RLock
+from weakref import WeakKeyDictionary
+
+from loom.codec import Log
+from loom.message import Message
+from loom.message.clip import full_text
+from loom.text import iter_terms
+
+# A posting is one number: a message's position times this, plus how often it holds the term.
+_COUNTS = 16
+_POSTING = Struct("I")
+
+
+class Postings:
+    """The messages that hold one term, among the first `length` of the log."""
+
+    def __init__(self, packed: bytes | bytearray, length: int) -> None:
+        self._postings = array(_POSTING.format, packed)
+        del self._postings[bisect_left(self._postings, length * _COUNTS) :]
+
+    def __len__(self) -> int:
+        return len(self._postings)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Each message's position, and how often it holds the term."""
+        return (divmod(posting, _COUNTS) for posting in self._postings)
+
+    def count(self, position: int) -> int:
+        """How often the message at `position` holds the term."""
+        at = bisect_left(self._postings, position * _COUNTS)
+        if at < len(self._postings) and self._postings[at] // _COUNTS == position:
+            return self._postings[at] % _COUNTS
+        return 0
+
+
+class Index:
+    """The terms of a log's messages. Hold `lock` while you use it.
+
+    Logs of different lengths share one index, so each reader says how many messages it can see.
+    The data is kept in bytes and arrays, which are small and which the garbage collector skips.
+    """
+
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self._postings: dict[str, bytearray] = {}
+        self._vocabulary = bytearray(b"\n")  # Each term on a line, in order of first use.
+        self._terms_before = array("Q", [0])  # By position: the terms in all earlier messages.
+
+    def __len__(self) -> int:
+        return len(self._terms_before) - 1
+
+    def add(self, message: Message) -> None:
+        """Index the log's next message."""
+        position = len(self)
+        counts = Counter(iter_terms(full_text(message)))
+        for term, count in counts.items():
+            postings = self._postings.get(term)
+            if postings is None:
+                postings = self._postings[term] = bytearray()
+                self._vocabulary += f"{term}\n".encode()
+            postings += _POSTING.pack(position * _COUNTS + min(count, _COUNTS - 1))
+        self._terms_before.append(self._terms_before[-1] + counts.total())
+
+    def size(self, start: int, stop: int) -> int:
+        """How many terms the messages from `start` up to `stop` hold, repeats included."""
+        return self._terms_before[stop] - self._terms_before[start]
+
+    def postings(self, term: str, length: int) -> Postings:
+        """The messages that hold `term`, among the first `length`."""
+        return Postings(self._postings.get(term, b""), length)
+
+    def terms_containing(self, part: str) -> Iterator[str]:
+        """The longer terms that have `part` in them, in order of first use."""
+        vocabulary, wanted, end = self._vocabulary, part.encode(), 0
+        while (found := vocabulary.find(wanted, end)) >= 0:
+            start, end = vocabulary.rfind(b"\n", 0, found) + 1, vocabulary.find(b"\n", found)
+            if end - start > len(wanted):
+                yield vocabulary[start:end].decode()
+
+
+_indexes: WeakKeyDictionary[object, Index] = WeakKeyDictionary()
+
+
+def index_of(log: Log[Message]) -> Index:
+    """The index that `log` shares with the logs it grew from. It may lack the newest messages."""
+    lineage = getattr(log, "lineage", None)
+    return Index() if lineage is None else _indexes.setdefault(lineage, Index())

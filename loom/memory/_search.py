@@ -1,0 +1,268 @@
+"""Finding the messages that match a query, by their words."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from itertools import islice
+from math import log
+from time import monotonic
+from typing import Protocol
+
+from anyio import CapacityLimiter, to_thread
+from anyio.lowlevel import RunVar
+from attrs import frozen
+
+from loom.codec import Log
+from loom.memory._index import Index, Postings, index_of
+from loom.message import Document, Message
+from loom.message.clip import block_text, full_text
+from loom.text import iter_terms, terms
+
+# BM25's two settings: how soon repeats of a term stop counting, and how much length is held
+# against a message.
+_SATURATION = 1.2
+_LENGTH_PENALTY = 0.5
+# An answer seldom repeats the words of its question, so a message gets a share of the scores of
+# the messages around it. The keys are distances from the message that gives the share.
+_NEIGHBOUR_SHARES = {-2: 0.2, -1: 0.2, 1: 0.4, 2: 0.2}
+
+# Words that shape a question without saying what it is about.
+_FUNCTION_WORDS = frozenset(
+    terms("""
+    a about am an and any are as at be been but by can could d did do does for from had has have
+    he her him his how i if in is it its ll m me my of on or our re s she should so t that the
+    their them there they this to us ve was we were what when where which who whom why will with
+    would you your
+    """)
+)
+_FUNCTION_WORD_WEIGHT = 0.1
+_PART_OF_A_TERM = 0.3  # What "4471" counts for in a message that has only "44710".
+_IDENTIFIER = re.compile(r"[_./@]|\d.{4}|.{4}\d")
+_RARE = 3  # So few messages hold the identifier that the user must mean those.
+
+# These bound the work of one search, however long the log and the query are.
+_MOST_TERMS = 64
+_MOST_PARTS = 8
+_MOST_LONGER_TERMS = 50
+_MOST_POSTINGS = 10_000
+_SHORTLIST = 200
+_MOST_TERMS_TO_REREAD = 50_000
+
+# Work up to these sizes takes a few milliseconds, and is done on the event loop.
+_INLINE_MESSAGES = 2_000
+_INLINE_TERMS = 500_000
+_INLINE_CHARACTERS = 8_000
+_SECONDS_PER_PIECE = 0.02
+
+
+@frozen
+class Match:
+    """A message that a search found.
+
+    Attributes:
+        position: Its index in the messages that were searched.
+        strength: How much of the query it covers, from 0 to 1. Rare words count for most.
+    """
+
+    position: int
+    strength: float
+
+
+class Search(Protocol):
+    """How a `Memory` finds earlier messages. `WordSearch` is the default."""
+
+    async def search(self, messages: Sequence[Message], query: str, limit: int) -> Sequence[Match]:
+        """At most `limit` of the messages that match `query`, best first."""
+
+
+@frozen
+class WordSearch:
+    """Finds messages by their words and identifiers, in any script, and ranks them with BM25.
+
+    Each message of a conversation is indexed once. Large jobs run in a worker thread.
+    """
+
+    async def search(self, messages: Sequence[Message], query: str, limit: int) -> Sequence[Match]:
+        """At most `limit` of the messages that match `query`, best first."""
+        messages = _as_log(messages)
+        index = index_of(messages)
+        if index.lock.acquire(blocking=False):
+            try:
+                if _is_small_job(index, messages, query):
+                    return search_words(messages, query, limit)
+            finally:
+                index.lock.release()
+        # Between pieces, the task can be cancelled and other conversations get the worker.
+        while len(index) < len(messages):
+            await to_thread.run_sync(_index_a_piece, index, messages, limiter=_one_worker())
+        return await to_thread.run_sync(search_words, messages, query, limit, limiter=_one_worker())
+
+
+def search_words(messages: Sequence[Message], query: str, limit: int) -> list[Match]:
+    """What `WordSearch` finds, worked out in the calling thread."""
+    if limit <= 0 or not messages or not query.strip():
+        return []
+    messages = _as_log(messages)
+    wanted = list(dict.fromkeys(iter_terms(query)))
+    if not wanted:
+        return _search_punctuation(messages, query.strip(), limit)
+    index = index_of(messages)
+    with index.lock:
+        while len(index) < len(messages):
+            index.add(messages[len(index)])
+        return _Ranking(index, messages, query, wanted).best(limit)
+
+
+def _as_log(messages: Sequence[Message]) -> Log[Message]:
+    return messages if isinstance(messages, Log) else Log(messages)
+
+
+def _search_punctuation(messages: Log[Message], query: str, limit: int) -> list[Match]:
+    """The newest messages that hold a query such as `=>`, which has no terms and so no weight."""
+    newest_first = reversed(range(len(messages)))
+    found = (position for position in newest_first if query in full_text(messages[position]))
+    return [Match(position, 0.0) for position in islice(found, limit)]
+
+
+@frozen
+class _QueryTerm:
+    text: str
+    weight: float
+    holders: Postings
+
+
+class _Ranking:
+    """The scores of one log's messages for one query."""
+
+    def __init__(self, index: Index, messages: Log[Message], query: str, wanted: list[str]) -> None:
+        self._index = index
+        self._messages = messages
+        self._query = query.strip().casefold()
+        self._terms = [self._weigh(term) for term in wanted]
+        self._mean_size = index.size(0, len(messages)) / len(messages)
+        self._scores: defaultdict[int, float] = defaultdict(float)
+        self._covered: defaultdict[int, float] = defaultdict(float)  # The query's weight in each.
+
+    def best(self, limit: int) -> list[Match]:
+        """Score the messages, and give the best."""
+        self._score_whole_terms(max(limit, _SHORTLIST))
+        self._score_parts_of_terms()
+        weight = sum(term.weight for term in self._terms)
+        strengths = {at: round(covered / weight, 6) for at, covered in self._covered.items()}
+        scores = self._scores_with_neighbours()
+        # Whatever the scores say, the query word for word comes first, then all of its terms,
+        # then its rare identifiers.
+        complete = {position for position, strength in strengths.items() if strength == 1}
+        verbatim = self._verbatim(nlargest(_SHORTLIST, complete, key=lambda at: (scores[at], at)))
+        named = self._holders_of_rare_identifiers()
+        ranked = nlargest(
+            limit, ((at in verbatim, at in complete, at in named, scores[at], at) for at in scores)
+        )
+        return [Match(position, strengths[position]) for *_, position in ranked]
+
+    def _weigh(self, term: str) -> _QueryTerm:
+        holders = self._index.postings(term, len(self._messages))
+        weight = log((len(self._messages) + 1) / (len(holders) + 0.5))
+        if term in _FUNCTION_WORDS:
+            weight *= _FUNCTION_WORD_WEIGHT
+        return _QueryTerm(term, weight, holders)
+
+    def _score_whole_terms(self, shortlist_size: int) -> None:
+        """Rare terms find the candidates. In a long log, common ones only add to the best."""
+        held = [term for term in self._terms if term.holders]
+        held.sort(key=lambda term: term.weight, reverse=True)
+        postings_read = 0
+        shortlist: list[int] = []
+        for number, term in enumerate(held):
+            if number < _MOST_TERMS and postings_read < _MOST_POSTINGS:
+                self._add(term.weight, term.holders)
+                postings_read += len(term.holders)
+                continue
+            shortlist = shortlist or nlargest(
+                shortlist_size, self._scores, key=lambda at: (self._scores[at], at)
+            )
+            if len(term.holders) < len(shortlist):
+                self._add(term.weight, term.holders)
+            else:
+                counts = ((at, term.holders.count(at)) for at in shortlist)
+                self._add(term.weight, ((at, count) for at, count in counts if count))
+
+    def _score_parts_of_terms(self) -> None:
+        """Look inside longer terms for a query of one word, and for terms that nothing holds."""
+        parts = [
+            term
+            for term in self._terms
+            if (len(self._terms) == 1 or not term.holders) and len(term.text.encode()) >= 3
+        ]
+        for part in parts[:_MOST_PARTS]:
+            holders: set[int] = set()
+            for longer in islice(self._index.terms_containing(part.text), _MOST_LONGER_TERMS):
+                if len(holders) < _SHORTLIST:
+                    postings = self._index.postings(longer, len(self._messages))
+                    holders.update(position for position, _ in islice(postings, _SHORTLIST))
+            counts = ((at, 1) for at in holders if not part.holders.count(at))
+            self._add(part.weight * _PART_OF_A_TERM, counts)
+
+    def _add(self, weight: float, counts: Iterable[tuple[int, int]]) -> None:
+        """Add one term's BM25 score to each message, given its position and count of the term."""
+        for position, count in counts:
+            length = self._index.size(position, position + 1) / self._mean_size
+            damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * length)
+            self._scores[position] += weight * count / (count + damping)
+            self._covered[position] += weight
+
+    def _scores_with_neighbours(self) -> dict[int, float]:
+        scores = dict(self._scores)
+        for position, score in self._scores.items():
+            for distance, share in _NEIGHBOUR_SHARES.items():
+                if position + distance in scores:
+                    scores[position + distance] += share * score
+        return scores
+
+    def _verbatim(self, positions: Iterable[int]) -> set[int]:
+        """Those of the messages that hold the query as it was written."""
+        found = set()
+        terms_left = _MOST_TERMS_TO_REREAD
+        for position in positions:
+            if (size := self._index.size(position, position + 1)) <= terms_left:
+                terms_left -= size
+                if self._query in full_text(self._messages[position]).casefold():
+                    found.add(position)
+        return found
+
+    def _holders_of_rare_identifiers(self) -> set[int]:
+        return {
+            position
+            for term in self._terms
+            if len(term.holders) <= _RARE and _IDENTIFIER.search(term.text)
+            for position, _ in term.holders
+        }
+
+
+def _is_small_job(index: Index, messages: Log[Message], query: str) -> bool:
+    if len(messages) > _INLINE_MESSAGES or index.size(0, len(index)) > _INLINE_TERMS:
+        return False
+    characters = 10 * len(query)  # A word costs more to look up than to index.
+    for block in (block for message in messages[len(index) :] for block in message.content):
+        if characters > _INLINE_CHARACTERS:
+            break
+        characters += len(block.data or "") if type(block) is Document else len(block_text(block))
+    return characters <= _INLINE_CHARACTERS
+
+
+def _index_a_piece(index: Index, messages: Log[Message]) -> None:
+    with index.lock:
+        deadline = monotonic() + _SECONDS_PER_PIECE
+        while len(index) < len(messages) and monotonic() < deadline:
+            index.add(messages[len(index)])
+
+
+_worker: RunVar[CapacityLimiter] = RunVar("loom search worker")
+
+
+def _one_worker() -> CapacityLimiter:
+    """Each busy thread makes the event loop wait longer for the GIL, and adds no speed."""
+    if (limiter := _worker.get(None)) is None:
+        _worker.set(limiter := CapacityLimiter(1))
+    return limiter
