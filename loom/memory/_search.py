@@ -22,10 +22,10 @@ from loom.text import iter_terms, terms
 # BM25's two settings: how soon repeats of a term stop counting, and how much length is held
 # against a message.
 _SATURATION = 1.2
-_LENGTH_PENALTY = 0.5
+_LENGTH_PENALTY = 0.3
 # An answer seldom repeats the words of its question, so a message gets a share of the scores of
 # the messages around it. The keys are distances from the message that gives the share.
-_NEIGHBOUR_SHARES = {-2: 0.2, -1: 0.2, 1: 0.4, 2: 0.2}
+_NEIGHBOUR_SHARES = {-2: 0.3, -1: 0.3, 1: 0.5, 2: 0.3}
 
 # Words that shape a question without saying what it is about.
 _FUNCTION_WORDS = frozenset(
@@ -36,7 +36,7 @@ _FUNCTION_WORDS = frozenset(
     would you your
     """)
 )
-_FUNCTION_WORD_WEIGHT = 0.1
+_FUNCTION_WORD_WEIGHT = 0.2
 _PART_OF_A_TERM = 0.3  # What "4471" counts for in a message that has only "44710".
 _IDENTIFIER = re.compile(r"[_./@]|\d.{4}|.{4}\d")
 _RARE = 3  # So few messages hold the identifier that the user must mean those.
