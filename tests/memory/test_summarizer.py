@@ -5,11 +5,10 @@ from itertools import repeat
 import pytest
 
 from loom.errors import ConfigError
-from loom.memory import (
-    Summarizer,
-    SummarizerConfig,
-    Summary,
-    SummaryError,
+from loom.memory import SummaryError
+from loom.memory._summarizer import Summarizer, SummarizerConfig
+from loom.memory._summary import Summary
+from loom.memory._triggers import (
     keep_fraction,
     keep_message_count,
     keep_token_count,
