@@ -1,107 +1,229 @@
-"""What each policy bills and loses on recorded runs.
+"""What Memory bills and loses on recorded runs, against trim to half.
 
-`python -m benchmarks.bill` also draws docs/bill.svg.
+`python -m benchmarks.bill` prints the whole table, and `--help` lists the ways to run a part of it.
+It uses default settings, no summarizer and o200k_base, on runs longer than 1.25 times the budget.
 """
 
-import json
-from collections.abc import Iterator
-from functools import partial
+import argparse
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
 
 import anyio
+from attrs import frozen
+from rich.console import Console
+from rich.table import Table
 
+from benchmarks.corpus import CORPUS, COUNTER, Recording, read_recordings
 from benchmarks.harness import Row
-from loom.message import ApproximateCounter, TiktokenCounter, count_tokens, from_openai
+from loom.message import ApproximateCounter, count_tokens
+from loom.message.clip import full_text
 from loom.replay import Policy, Replay, replay
 
-ROOT = Path(__file__).parent.parent
-CORPUS = ROOT.parent / "shared" / "corpus"
-SETS = {"support": (4000, 0.65), "coding": (16_000, 0.33)}
+
+@frozen
+class Target:
+    """At `budget`, Memory may bill `most_billed` times what trim to half does."""
+
+    budget: int
+    most_billed: float
+    other_budgets: tuple[int, ...] = ()
+
+    @property
+    def budgets(self) -> tuple[int, ...]:
+        return (self.budget // 2, self.budget, self.budget * 2, *self.other_budgets)
 
 
-def replayed(name: str, budget: int) -> dict[Policy, Replay]:
-    """Every request of each run that is longer than 1.25 times the budget."""
-    counter, requests = TiktokenCounter(), {policy: [] for policy in Policy}
-    with (CORPUS / f"{name}.jsonl").open(encoding="utf-8") as lines:
-        for run in map(json.loads, lines):
-            messages = from_openai(run["messages"])
-            if count_tokens(messages, counter) > 1.25 * budget:
-                options = {
-                    "budget": budget,
-                    "token_counter": counter,
-                    "tools": run.get("tools", ()),
-                }
-                for policy in Policy:
-                    requests[policy] += anyio.run(
-                        partial(replay, messages, policy, **options)
-                    ).requests
-    return {policy: Replay(policy, tuple(found)) for policy, found in requests.items()}
+TARGETS = {
+    "support": Target(4000, 1.15),
+    "tools": Target(8000, 1.1),
+    "coding": Target(16_000, 1.0, other_budgets=(100_000,)),
+    "chat": Target(4000, 1.35),
+}
+MOST_UNUSABLE = 1 / 6  # of those of trim to half
+LEAST_EVIDENCE = 0.55
 
 
-def estimates(name: str) -> list[float]:
+@frozen
+class Comparison:
+    """The same runs under Memory and under trim to half."""
+
+    corpus: str
+    budget: int
+    runs: Sequence[Recording]
+    memory_by_run: Sequence[Replay]
+    baseline: Replay
+
+    @property
+    def memory(self) -> Replay:
+        return joined(self.memory_by_run)
+
+    def verdict(self) -> str:
+        """Which targets are missed. It is empty where none applies and no promise is broken."""
+        memory, baseline = self.memory, self.baseline
+        missed = {"promises": broken_promises(memory) > 0}
+        target = TARGETS.get(self.corpus)
+        has_target = target is not None and target.budget == self.budget
+        if target and has_target:
+            missed["bill"] = memory.billed > target.most_billed * baseline.billed
+            missed["unusable"] = memory.unusable > MOST_UNUSABLE * baseline.unusable
+            missed["evidence"] = bool(memory.evidence) and fmean(memory.evidence) < LEAST_EVIDENCE
+        if any(missed.values()):
+            return "MISSED " + ", ".join(name for name in missed if missed[name])
+        return "met" if has_target else ""
+
+
+def broken_promises(result: Replay) -> int:
+    """Windows that are invalid, lack the request or are over the budget."""
+    return sum(request.invalid or request.over_budget for request in result.requests)
+
+
+def joined(replays: Sequence[Replay]) -> Replay:
+    requests = tuple(request for result in replays for request in result.requests)
+    evidence = tuple(share for result in replays for share in result.evidence)
+    return Replay(replays[0].policy, requests, evidence)
+
+
+async def replay_all(runs: Sequence[Recording], policy: Policy, budget: int) -> list[Replay]:
+    return [
+        await replay(
+            run.messages,
+            policy,
+            budget=budget,
+            token_counter=COUNTER,
+            tools=run.tools,
+            questions=run.questions,
+        )
+        for run in runs
+    ]
+
+
+def compare(corpus: str, recordings: Sequence[Recording], budget: int) -> Comparison | None:
+    """Replay the runs that outgrow `budget`. It gives None if there are none."""
+    runs = [run for run in recordings if run.outgrows(budget)]
+    if not runs:
+        return None
+    memory = anyio.run(replay_all, runs, Policy.MEMORY, budget)
+    baseline = anyio.run(replay_all, runs, Policy.TRIM_TO_HALF, budget)
+    return Comparison(corpus, budget, runs, memory, joined(baseline))
+
+
+def table(comparisons: Sequence[Comparison]) -> Table:
+    columns = (
+        "Runs Budget Count Requests Billed Unusable Evidence Compactions Broken Refused Target"
+    )
+    result = Table(
+        *columns.split(), caption="A pair of figures is Memory / trim to half.", box=None
+    )
+    for comparison in comparisons:
+        memory, baseline = pair = comparison.memory, comparison.baseline
+        result.add_row(
+            Path(comparison.corpus).stem,
+            f"{comparison.budget:,}",
+            str(len(comparison.runs)),
+            str(len(memory.requests)),
+            f"{memory.billed / baseline.billed:.3f}x" if baseline.billed else "",
+            " / ".join(str(side.unusable) for side in pair),
+            " / ".join(f"{fmean(side.evidence):.3f}" for side in pair if side.evidence),
+            " / ".join(str(side.compactions) for side in pair),
+            " / ".join(str(broken_promises(side)) for side in pair),
+            " / ".join(str(side.refused) for side in pair),
+            comparison.verdict(),
+        )
+    return result
+
+
+def unusable_lines(comparison: Comparison) -> Iterator[str]:
+    """Each identifier that was unusable under Memory, with its run, request and source."""
+    for run, result in zip(comparison.runs, comparison.memory_by_run, strict=True):
+        for request in result.requests:
+            for lost in request.unusable:
+                source = run.messages[lost.source]
+                text = full_text(source)
+                at = max(text.find(lost.identifier), 0)
+                excerpt = text[max(at - 50, 0) : at + len(lost.identifier) + 50]
+                yield (
+                    f"{run.id} at {comparison.budget}, request {request.index}: {lost.identifier} "
+                    f"{'bare' if lost.shown else 'absent'}, "
+                    f"from {source.role.value} message {lost.source}: {excerpt!r}"
+                )
+
+
+def estimates(recordings: Sequence[Recording]) -> Iterator[float]:
     """The default counter over the exact one, for each stretch of 2,000 tokens."""
-    ratios = []
-    with (CORPUS / f"{name}.jsonl").open(encoding="utf-8") as lines:
-        for run in map(json.loads, lines):
-            estimate = exact = 0
-            for message in from_openai(run["messages"]):
-                estimate += ApproximateCounter()(message)
-                exact += TiktokenCounter()(message)
-                if exact >= 2000:
-                    ratios.append(estimate / exact)
-                    estimate = exact = 0
-    return ratios
+    for run in recordings:
+        estimate = exact = 0
+        for message in run.messages:
+            estimate += ApproximateCounter()(message)
+            exact += count_tokens((message,), COUNTER)
+            if exact >= 2000:
+                yield estimate / exact
+                estimate = exact = 0
 
 
 def rows() -> Iterator[Row]:
+    """The targets alone, for `benchmarks.run`."""
     if not CORPUS.is_dir():
         print("The recorded runs are left out: ../shared/corpus is absent.")
         return
-    for name, (budget, most) in SETS.items():
-        ratios = estimates(name)
-        yield Row(f"{name}: estimate over o200k_base, mean", mean(ratios), "x", at_most=1.25)
-        under = 100 * mean(ratio < 1 for ratio in ratios)
-        yield Row(f"{name}: stretches underestimated, of {len(ratios)}", under, "%", at_most=1)
-        results = replayed(name, budget)
-        memory, sliding = results.pop(Policy.MEMORY), results[Policy.SLIDING]
-        work = f"{name} at {budget:,}, {len(memory.requests)} requests"
-        peers = {policy.value: result.billed for policy, result in results.items()}
-        yield Row(f"{work}: billed", memory.billed, "tokens", peers, at_most=most * sliding.billed)
-        del results[Policy.EVERYTHING]
-        peers = {policy.value: result.missing for policy, result in results.items()}
-        missing = f"{work}: missing, of {memory.needed}"
-        yield Row(missing, memory.missing, "ids", peers, at_most=sliding.missing / 4)
-        broken = memory.invalid + memory.over_budget + memory.refused
-        yield Row(
-            f"{work}: broken promises",
-            broken,
-            "windows",
-            {"sliding trim": sliding.invalid},
-            at_most=0,
-        )
+    for name, target in TARGETS.items():
+        recordings = read_recordings(name)
+        if name in ("support", "coding"):
+            ratios = list(estimates(recordings))
+            yield Row(f"{name}: estimate over o200k_base, mean", fmean(ratios), "x", at_most=1.25)
+            under = 100 * fmean(ratio < 1 for ratio in ratios)
+            yield Row(f"{name}: stretches underestimated, of {len(ratios)}", under, "%", at_most=1)
+        if comparison := compare(name, recordings, target.budget):
+            yield from target_rows(comparison, target)
 
 
-def draw() -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
+def target_rows(comparison: Comparison, target: Target) -> Iterator[Row]:
+    memory, baseline = comparison.memory, comparison.baseline
 
-    matplotlib.rcParams.update({"svg.hashsalt": "loom", "svg.fonttype": "none"})
-    figure = Figure(figsize=(9, 2.4), layout="constrained")
-    for axes, (name, (budget, _)) in zip(figure.subplots(1, 2), SETS.items(), strict=True):
-        results = list(replayed(name, budget).values())
-        colors = ["#1f6feb" if r.policy is Policy.MEMORY else "#aab2bd" for r in results]
-        bars = axes.barh(
-            [r.policy for r in results], [r.billed / 1e6 for r in results], color=colors
-        )
-        notes = ["over budget" if r.over_budget else f"{r.missing} ids missing" for r in results]
-        axes.bar_label(bars, notes, padding=4)
-        axes.set(title=f"{name} runs, {budget:,}-token budget", xlabel="million tokens billed")
-        axes.margins(x=0.45)
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs" / "bill.svg", metadata={"Date": None, "Creator": None})
+    def row(measure: str, ours: float, theirs: float, unit: str, at_most: float) -> Row:
+        work = f"{comparison.corpus} at {target.budget:,}: {measure}"
+        return Row(work, ours, unit, {Policy.TRIM_TO_HALF.value: theirs}, at_most=at_most)
+
+    most = target.most_billed * baseline.billed
+    yield row("billed", memory.billed, baseline.billed, "tokens", most)
+    if memory.evidence:
+        ours, theirs = (100 * (1 - fmean(side.evidence)) for side in (memory, baseline))
+        yield row("evidence not shown", ours, theirs, "%", 100 * (1 - LEAST_EVIDENCE))
+    else:
+        most = MOST_UNUSABLE * baseline.unusable
+        yield row("unusable", memory.unusable, baseline.unusable, "ids", most)
+    yield row("broken promises", broken_promises(memory), broken_promises(baseline), "windows", 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "corpora", nargs="*", default=list(TARGETS), help=f"{', '.join(TARGETS)} or a .jsonl file"
+    )
+    budgets = parser.add_mutually_exclusive_group()
+    budgets.add_argument("--budget", type=int, action="append", help="may be given several times")
+    budgets.add_argument("--targets", action="store_true", help="only the budget of each target")
+    parser.add_argument("--half", choices=["even", "odd"], help="every other task, with its trials")
+    parser.add_argument("--list", action="store_true", help="print each unusable identifier")
+    options = parser.parse_args()
+
+    comparisons = []
+    for corpus in options.corpora:
+        recordings = read_recordings(corpus)
+        if options.half:
+            remainder = int(options.half == "odd")
+            recordings = [run for run in recordings if run.task_number % 2 == remainder]
+        target = TARGETS.get(corpus, TARGETS["support"])
+        for budget in options.budget or ([target.budget] if options.targets else target.budgets):
+            comparison = compare(corpus, recordings, budget)
+            if comparison is None:
+                print(f"No run of {corpus} is longer than 1.25 times {budget:,} tokens.")
+                continue
+            comparisons.append(comparison)
+            if options.list:
+                print(*unusable_lines(comparison), sep="\n")
+    Console(width=160, markup=False).print(table(comparisons))
 
 
 if __name__ == "__main__":
-    draw()
+    main()
