@@ -55,7 +55,7 @@ class Backlog:
         self._config = config
         self._unread = unread
         self._limit = limit
-        self._instructions = instructions_for(config.prompt, config.facts)
+        self._instructions = instructions_for(config.prompt, config.facts, limit)
 
     async def read_window(
         self, window: Sequence[Message], tools: Sequence[ToolSpec], limit: int

@@ -26,7 +26,7 @@ from loom.message.thinking import after_changed_prefix
 logger = logging.getLogger("loom.memory")
 
 _DEFAULT_CONTEXT_LIMIT = 8000
-_LEAST_REQUEST_LIMIT = 2000  # under a smaller budget, the prompt would crowd out the transcript
+_LEAST_ROOM = 2000  # tokens for the prompt and the transcript, however small Memory's budget is
 _LEAST_PROGRESS = 0.2  # the share of its tokens that a summary has to free
 # A window that filled the budget is followed by the prompt, and may be counted higher here.
 _WINDOW_ALLOWANCE = 1.25
@@ -139,9 +139,10 @@ class Summarizer:
         division = await to_thread.run_sync(self._plan, history)
         if division is None:
             return history
-        backlog = self._backlog(division.previous, list(enumerate(division.to_read)))
+        previous, unread = division.previous, list(enumerate(division.to_read))
+        backlog = Backlog(self.model, self.config, previous, unread, self._request_limit(previous))
         await backlog.read_transcript()
-        growth = _size(backlog.summary) - _size(division.previous)
+        growth = _size(backlog.summary) - _size(previous)
         if growth >= (1 - _LEAST_PROGRESS) * division.tokens_leaving:
             raise SummaryError("The model's summary is no shorter than what it would replace.")
         return await to_thread.run_sync(division.around, backlog.summary)
@@ -224,14 +225,11 @@ class Summarizer:
                     f"pins and kept messages take {least}. Raise the trigger, or keep less."
                 )
 
-    def _request_limit(self) -> int:
-        """The most tokens in a summary request."""
+    def _request_limit(self, previous: Summary | None) -> int:
+        """The most tokens in a request that holds `previous` and a transcript."""
         if self._follows_budget:  # A budget is for the request alone.
-            return max(self.context_limit, _LEAST_REQUEST_LIMIT)
+            return max(self.context_limit, _size(previous) + _LEAST_ROOM)
         return self.context_limit - self.context_limit // 8  # The rest is for the reply.
-
-    def _backlog(self, previous: Summary | None, unread: Sequence[tuple[int, Message]]) -> Backlog:
-        return Backlog(self.model, self.config, previous, unread, self._request_limit())
 
 
 async def catch_up(
@@ -255,8 +253,8 @@ async def catch_up(
     Returns:
         The summary (`previous` itself if nothing was read), and how many of `unread` it covers.
     """
-    backlog = summarizer._backlog(previous, unread)
-    limit = summarizer._request_limit()
+    limit = summarizer._request_limit(previous)
+    backlog = Backlog(summarizer.model, summarizer.config, previous, unread, limit)
     if summarizer._follows_budget:
         limit = int(limit * _WINDOW_ALLOWANCE)
     # A window can quote a withheld message anywhere: in its digest, its facts or a clipped copy.
