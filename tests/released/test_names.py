@@ -56,7 +56,6 @@ CALLS = {
         Interrupt(value, update)
         Location(_, _, _)
         Update(_)
-        Update.apply(_, _)
         Update.inside(_, _)
         retry(attempts, when, delay, max_delay)
         runtime()
@@ -170,6 +169,7 @@ ATTRIBUTES = {
     "loom.graph:Pause": "id node value",
     "loom.graph:Runtime": "node parallel save state step thread",
     "loom.graph:Snapshot": "done interrupts location next state step",
+    "loom.graph:Update": "apply",
     "loom.memory:Conversation": "facts messages pins window",
     "loom.memory:Summary": "facts",
     "loom.memory:TriggerContext": "context_limit messages tokens",
