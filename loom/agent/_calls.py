@@ -1,16 +1,25 @@
-"""Running the tool calls of one reply."""
+"""Which of a reply's tool calls may run, which may run together, and running them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import anyio
 
 from loom import tracing
-from loom.message import Assistant, StopReason, ToolCall, ToolResult
-from loom.stream import ToolFinished, ToolStarted, emit
+from loom.message import Assistant, Message, StopReason, ToolCall, ToolResult
+from loom.message.history import exchange_start, mend
 from loom.tool import Tool, ToolContext
 
 
+def waiting_calls(log: Sequence[Message]) -> list[ToolCall]:
+    """The calls at the end of the log that have no result yet."""
+    if not log:
+        return []
+    _, _, waiting = mend(log[exchange_start(log, len(log) - 1) :], live=True)
+    return waiting
+
+
 def reason_not_to_run(call: ToolCall, reply: Assistant, tools: Mapping[str, Tool]) -> str | None:
+    """What to tell the model about a call of `reply` that must not run, or None if it may."""
     if reply.stop_reason is StopReason.MAX_TOKENS and call is reply.tool_calls[-1]:
         return "the reply was cut off, so the call may be incomplete. Make it again, shorter."
     if reply.stop_reason is StopReason.REFUSAL:
@@ -20,14 +29,21 @@ def reason_not_to_run(call: ToolCall, reply: Assistant, tools: Mapping[str, Tool
     return None
 
 
+def not_run(call: ToolCall, reason: str) -> ToolResult:
+    """The error result of a call that did not run."""
+    return ToolResult(f"{call.name} did not run: {reason}", call_id=call.id, is_error=True)
+
+
 def runs_alone(tool: Tool) -> bool:
+    """Whether a call to `tool` waits for the calls before it, and holds up those after it."""
     return tool.changes_things or tool.approval
 
 
 def next_batch(calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[ToolCall]:
-    """The first calls, as far as they can run together. A repeat waits, so as to be reused."""
-    if len(calls) == 1:
-        return list(calls)
+    """The leading calls that can run at the same time. There is always at least one.
+
+    A repeat of a cached call is left for the next batch, where it can reuse the first one's result.
+    """
     batch: list[ToolCall] = []
     cached = set()
     for call in calls:
@@ -35,16 +51,16 @@ def next_batch(calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[Too
         if tool and runs_alone(tool):
             return batch or [call]
         if tool and tool.cache:
-            if (identity := (call.name, repr(sorted(call.args.items())))) in cached:
+            identity = call.name, repr(sorted(call.args.items()))
+            if identity in cached:
                 break
             cached.add(identity)
         batch.append(call)
     return batch
 
 
-async def run_call(tool: Tool, call: ToolCall, context: ToolContext) -> ToolResult:
-    if tracing.tracer is None:
-        return await tool.run(call, context)
+async def run_traced(tool: Tool, call: ToolCall, context: ToolContext) -> ToolResult:
+    """Run one call inside a tracing span."""
     attributes: tracing.Attributes = {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": tool.name,
@@ -59,32 +75,19 @@ async def run_call(tool: Tool, call: ToolCall, context: ToolContext) -> ToolResu
 
 
 async def run_together(
-    jobs: Mapping[int, tuple[Tool, ToolCall, ToolContext]], limit: int
-) -> dict[int, ToolResult]:
-    """Each job's result under its key. At most `limit` run at a time."""
-    results = {}
-    waiting = iter(jobs.items())
+    run: Callable[[ToolCall], Awaitable[ToolResult]], calls: Sequence[ToolCall], limit: int
+) -> list[ToolResult]:
+    """The results of `run` on each call, in the calls' order. At most `limit` run at a time."""
+    if len(calls) <= 1 or limit == 1:
+        return [await run(call) for call in calls]
+    results: dict[int, ToolResult] = {}
+    queue = enumerate(calls)
 
-    async def work() -> None:
-        for key, job in waiting:
-            results[key] = await run_call(*job)
+    async def worker() -> None:
+        for index, call in queue:
+            results[index] = await run(call)
 
-    if len(jobs) <= 1 or limit == 1:
-        await work()
-    else:
-        async with anyio.create_task_group() as group:
-            for _ in range(min(limit, len(jobs))):
-                group.start_soon(work)
-    return results
-
-
-async def announce_start(calls: Sequence[ToolCall]) -> None:
-    for call in calls:
-        await emit(ToolStarted(call.name, call.id))
-
-
-async def announce_end(
-    calls: Sequence[ToolCall], results: Sequence[ToolResult], reused: Sequence[int] = ()
-) -> None:
-    for index, (call, result) in enumerate(zip(calls, results, strict=True)):
-        await emit(ToolFinished(call.name, call.id, result.is_error, index in reused))
+    async with anyio.create_task_group() as group:
+        for _ in range(min(limit, len(calls))):
+            group.start_soon(worker)
+    return [results[index] for index in range(len(calls))]

@@ -1,223 +1,217 @@
 """One run of an agent node: the model and its tools in turn, saved at each step."""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
 
-from attrs import evolve
+from attrs import evolve, frozen
 
-from loom.agent.calls import (
-    announce_end,
-    announce_start,
+from loom.agent._calls import (
     next_batch,
+    not_run,
     reason_not_to_run,
-    run_call,
     run_together,
+    run_traced,
     runs_alone,
+    waiting_calls,
 )
-from loom.agent.errors import MaxIterationsError
-from loom.agent.state import AgentState, Progress, live_calls, refusal
-from loom.agent.tools import Sight, recall
-from loom.codec import JsonObject, Log
-from loom.graph import Command, Interrupt, Update, runtime
-from loom.llm import ContextOverflowError, call_model
+from loom.agent._errors import MaxIterationsError
+from loom.agent._state import AgentState
+from loom.agent._tools import RECALL, RecallSource
+from loom.agent._workspace import Workspace
+from loom.agent.scopes import Scope
+from loom.codec import JsonObject
+from loom.errors import ConfigError
+from loom.graph import Command, Interrupt, runtime
+from loom.llm import ContextOverflowError, Model, call_model
 from loom.memory import Ledger
 from loom.message import Assistant, Message, StopReason, ToolCall, ToolResult, User
 from loom.message.history import exchange_start, find_request, unknown_outcome
-from loom.message.thinking import after_changed_prefix
-from loom.stream import current_writer
+from loom.stream import ToolFinished, ToolStarted, emit
 from loom.tool import Tool, ToolContext
-
-if TYPE_CHECKING:
-    from loom.agent.node import AgentNode
 
 # Providers reject a request that ends on a finished reply, such as another node's.
 _HANDOVER = User("[The step above has ended. Go on as your instructions say.]", note="context")
 
 
-class Loop:
-    """`shared` is the thread's conversation. `seen` is the model's, which may be the same."""
+@frozen
+class Settings:
+    """The checked arguments of `agent_node`. `tools` holds each tool, `recall` too, by name."""
 
-    def __init__(self, node: "AgentNode", state: AgentState) -> None:
-        self.runtime = runtime()
-        # Middleware that retries may pass the state from before this node's saves.
-        if self.runtime.node in self.runtime.state.progress:
-            state = self.runtime.state
-        self.node, self.scope, self.state = node, node.scope, state
-        self.watched = current_writer() is not None
-        shared = state.conversation
-        progress = state.progress.get(self.runtime.node)
-        if progress and progress.apart is not None:
-            progress = evolve(progress, start=len(shared.messages))
-            shared = shared.append(*progress.apart or ())
-        elif progress and find_request(shared.messages, progress.start) is not None:
-            progress = None
-        # Nothing says whether the open calls of a history from elsewhere have run.
-        self.unaccounted = progress is None
-        apart: Log[Message] | None = Log() if self.runtime.parallel else None
-        self.progress = progress or Progress(len(shared.messages), apart=apart)
-        self.shared = shared
-        self.at_start = state.conversation  # as compacted before a parallel branch added to it
-        self.seen = self.scope.open(shared, self.progress.start, node.inherited(state))
-        self.ledger: Ledger | None = None
-        if any(tool.cache for tool in self.scope.tools):
-            log = self.seen.messages
-            self.ledger = Ledger.from_messages(log[find_request(log) or 0 :], self.scope.tools)
+    model: Model
+    scope: Scope
+    tools: Mapping[str, Tool]
+    inherit_context_from: str | None
+    max_iterations: int
+    max_concurrency: int
+
+
+class Loop:
+    """Calls the model, and the tools that it asks for, until it answers or a call must wait."""
+
+    def __init__(self, settings: Settings, state: AgentState) -> None:
+        self._runtime = runtime()
+        if self._runtime.node in self._runtime.state.progress:
+            # Middleware that retries may pass the state from before this node's saves.
+            state = self._runtime.state
+        self._settings = settings
+        self._scope = settings.scope  # It gets a smaller budget after a context overflow.
+        self._work = Workspace(state, settings.scope, _inherited_answer(settings, state))
+        # The results since the user's request, from which repeats of cached calls are served.
+        self._ledger: Ledger | None = None
+        if any(tool.cache for tool in self._scope.tools):
+            log = self._work.seen.messages
+            self._ledger = Ledger.from_messages(log[find_request(log) or 0 :], self._scope.tools)
 
     async def run(self) -> Command[AgentState]:
-        if pause := await self._run_calls(live_calls(self.seen)):
-            return Interrupt(pause)
-        self.unaccounted = False
-        last = self.seen.messages[-1] if self.seen.messages else None
-        if type(last) is Assistant and last.stop_reason is not StopReason.PAUSE:
+        """Returns the update that holds the answer, or an interrupt that asks for approval."""
+        work, limit = self._work, self._settings.max_iterations
+        # Without saved progress, as in an imported history, waiting calls may have run already.
+        calls = waiting_calls(work.seen.messages)
+        if question := await self._run_calls(calls, may_have_run=not work.resumed):
+            return Interrupt(question)
+        if work.seen.messages and _is_answer(work.seen.messages[-1]):
             self._append(_HANDOVER)
-        for _ in range(self.node.max_iterations):
+        for _ in range(limit):
             reply = await self._ask_model()
             self._append(reply)
-            calls = reply.tool_calls
-            if not calls and reply.stop_reason is not StopReason.PAUSE:
-                return self._finish(reply.text)
-            await self._save()
-            if pause := await self._run_calls(calls):
-                return Interrupt(pause)
+            if _is_answer(reply):
+                return work.finish(reply.text)
+            await work.save()
+            if question := await self._run_calls(reply.tool_calls):
+                return Interrupt(question)
         raise MaxIterationsError(
-            f"The model gave no answer in {self.node.max_iterations} calls. Resume the thread to "
-            "allow as many again, or raise max_iterations."
+            f"The model gave no answer in {limit} calls. Resume the thread to allow as many "
+            "again, or raise max_iterations."
         )
 
     async def _ask_model(self) -> Assistant:
-        model, scope = self.node.model, self.scope
-        seen, window = await scope.window(self.seen)
+        """Fit the conversation and send it. After an overflow, try once more in half the room."""
+        model, scope = self._settings.model, self._scope
+        fitted, window = await scope.window(self._work.seen)
         try:
             reply = await call_model(model, window, scope.tools)
         except ContextOverflowError:
-            if (tighter := scope.tighter(seen, window)) is None:
+            if (tighter := scope.tighter(fitted, window)) is None:
                 raise
-            seen, window = await tighter.window(seen)
+            fitted, window = await tighter.window(fitted)
             reply = await call_model(model, window, scope.tools)
-            self.scope = tighter
-        self.seen = seen
-        if not (self.progress.apart or scope.is_private):
-            self.at_start = seen
+            self._scope = tighter
+        self._work.keep_fitted(fitted)
         return reply
 
-    async def _run_calls(self, calls: Sequence[ToolCall]) -> JsonObject | None:
-        """Give each call its result, in order. Stops with the question where one needs approval."""
-        log, tools = self.seen.messages, self.node.tools
-        reply = log[exchange_start(log, len(log) - 1)] if calls else None
+    async def _run_calls(
+        self, calls: Sequence[ToolCall], *, may_have_run: bool = False
+    ) -> JsonObject | None:
+        """Give each call of the newest reply its result, in order.
+
+        Stops at the first call that needs approval, and returns the question to ask.
+        """
+        if not calls:
+            return None
+        log, tools = self._work.seen.messages, self._settings.tools
+        reply = log[exchange_start(log, len(log) - 1)]
+        assert isinstance(reply, Assistant)
         while calls:
-            assert type(reply) is Assistant
             batch = next_batch(calls, tools)
-            call, tool = batch[0], tools.get(batch[0].name)
-            if not (tool and runs_alone(tool)) or reason_not_to_run(call, reply, tools):
+            call = batch[0]
+            if reason_not_to_run(call, reply, tools) or not runs_alone(tools[call.name]):
                 await self._run_reads(batch, reply)
-            elif question := await self._run_alone(tool, call):
-                return question
+            elif may_have_run or self._work.progress.started:
+                await self._skip(call, unknown_outcome(call))
+            elif self._needs_approval(call):
+                return await self._request_approval(call)
+            else:
+                await self._run_alone(call)
             calls = calls[len(batch) :]
         return None
 
-    async def _run_reads(self, batch: list[ToolCall], reply: Assistant) -> None:
-        tools = self.node.tools
-        results: dict[int, ToolResult] = {}
-        jobs, reused = {}, []
+    async def _run_reads(self, batch: Sequence[ToolCall], reply: Assistant) -> None:
+        """Answer calls that change nothing: refuse some, reuse some, and run the rest together."""
+        known: dict[int, ToolResult] = {}
+        reused = []
         for index, call in enumerate(batch):
-            if why := reason_not_to_run(call, reply, tools):
-                results[index] = refusal(call, why)
-            elif self.ledger is not None and (earlier := self.ledger.reusable(call)):
-                results[index] = ToolResult(earlier.content, call_id=call.id)
+            await emit(ToolStarted(call.name, call.id))
+            if reason := reason_not_to_run(call, reply, self._settings.tools):
+                known[index] = not_run(call, reason)
+            elif self._ledger is not None and (earlier := self._ledger.reusable(call)):
+                known[index] = ToolResult(earlier.content, call_id=call.id)
                 reused.append(index)
-            else:
-                jobs[index] = (tools[call.name], call, self._context(call))
-        if self.watched:
-            await announce_start(batch)
-        results |= await run_together(jobs, self.node.max_concurrency)
-        await self._record(batch, [results[index] for index in range(len(batch))], reused)
+        to_run = [call for index, call in enumerate(batch) if index not in known]
+        fresh = iter(await run_together(self._run_tool, to_run, self._settings.max_concurrency))
+        results = [known[index] if index in known else next(fresh) for index in range(len(batch))]
+        await self._record(batch, results, reused)
 
-    async def _run_alone(self, tool: Tool, call: ToolCall) -> JsonObject | None:
-        progress = self.progress
-        lost = progress.started or self.unaccounted
-        if tool.approval and progress.approved is None and not lost and not call.malformed_args:
-            if progress.question is None:
-                self.progress = progress = evolve(progress, question=os.urandom(8).hex())
-                await self._save()
-            question = progress.question
-            return {"approval": question, "tool": call.name, "args": call.args, "call_id": call.id}
-        if self.watched:
-            await announce_start([call])
-        if lost:
-            result = unknown_outcome(call)
-        elif progress.approved is False:
-            result = refusal(call, f"approval was denied. {progress.reason or ''}".strip())
-        else:
-            self.progress = Progress(progress.start, started=True, apart=progress.apart)
-            await self._save()
-            result = await run_call(tool, call, self._context(call))
+    def _needs_approval(self, call: ToolCall) -> bool:
+        unanswered = self._work.progress.approved is None
+        return self._settings.tools[call.name].approval and unanswered and not call.malformed_args
+
+    async def _request_approval(self, call: ToolCall) -> JsonObject:
+        """The value of the pause. Its id is saved, so that an answer fits this call only."""
+        work = self._work
+        if work.progress.question is None:
+            work.progress = evolve(work.progress, question=os.urandom(8).hex())
+            await work.save()
+        question = work.progress.question
+        return {"approval": question, "tool": call.name, "args": call.args, "call_id": call.id}
+
+    async def _run_alone(self, call: ToolCall) -> None:
+        """Run a call unless it was denied. Its start is saved first, so it never runs twice."""
+        work = self._work
+        if work.progress.approved is False:
+            reason = f"approval was denied. {work.progress.reason or ''}".strip()
+            await self._skip(call, not_run(call, reason))
+            return
+        await emit(ToolStarted(call.name, call.id))
+        work.progress = evolve(work.progress.without_call_status(), started=True)
+        await work.save()
+        await self._record([call], [await self._run_tool(call)])
+
+    async def _skip(self, call: ToolCall, result: ToolResult) -> None:
+        """Give a call `result` without running it. Listeners still see it start and finish."""
+        await emit(ToolStarted(call.name, call.id))
         await self._record([call], [result])
-        return None
 
-    def _context(self, call: ToolCall) -> ToolContext:
-        state = Sight(self.scope, self.seen) if call.name == recall.name else self.state
-        return ToolContext(call.id, self.runtime.thread, self.shared.messages, state)
+    async def _run_tool(self, call: ToolCall) -> ToolResult:
+        work, tool = self._work, self._settings.tools[call.name]
+        state = RecallSource(self._scope, work.seen) if tool is RECALL else work.state
+        context = ToolContext(call.id, self._runtime.thread, work.shared.messages, state)
+        return await run_traced(tool, call, context)
 
     async def _record(
-        self, calls: Sequence[ToolCall], results: Sequence[ToolResult], reused: Sequence[int] = ()
+        self, calls: Sequence[ToolCall], results: Sequence[ToolResult], reused: Collection[int] = ()
     ) -> None:
-        progress = self.progress
-        if progress.started or progress.question:
-            self.progress = Progress(progress.start, apart=progress.apart)
-        saved = self.runtime.state.conversation
-        if saved is not self.state.conversation and progress.apart is None:
-            # A tool has saved an update of its own, such as a fact to remember.
-            self.shared = saved
-            self.seen = self.seen.remember(**saved.facts) if self.scope.is_private else saved
+        """Save the results, then announce them. `reused` has the indices of the cached ones."""
+        work = self._work
+        work.progress = work.progress.without_call_status()
+        work.take_saves_of_tools()
         self._append(*results)
-        await self._save()
-        if self.watched:
-            await announce_end(calls, results, reused)
+        await work.save()
+        for index, (call, result) in enumerate(zip(calls, results, strict=True)):
+            await emit(ToolFinished(call.name, call.id, result.is_error, index in reused))
 
     def _append(self, *messages: Message) -> None:
-        if self.scope.name == "ledger":
-            # The ledger that these were written after is in no later window.
-            messages = tuple(map(after_changed_prefix, messages))
-        self.seen = self.seen.append(*messages)
-        if self.ledger is not None:
-            self.ledger = self.ledger.add(*messages)
-        apart = self.progress.apart
-        if self.scope.is_private or apart is not None:
-            # Other nodes will see these after a prefix that they were not written after.
-            trust = self.scope.name == "full"
-            messages = tuple(after_changed_prefix(m, trust_fingerprints=trust) for m in messages)
-        if apart is not None:
-            self.progress = evolve(self.progress, apart=apart.extended(messages))
-        if not self.scope.is_private:
-            self.shared = self.seen
-        else:
-            self.shared = self.shared.append(*messages)
+        self._work.append(*messages)
+        if self._ledger is not None:
+            self._ledger = self._ledger.add(*messages)
 
-    async def _save(self) -> None:
-        name, progress, shared = self.runtime.node, self.progress, self.shared
 
-        def apply(state: AgentState) -> AgentState:
-            conversation = shared if progress.apart is None else state.conversation
-            same = state.progress.get(name) is progress
-            nodes = state.progress if same else {**state.progress, name: progress}
-            return evolve(state, conversation=conversation, progress=nodes)
+def _is_answer(message: Message) -> bool:
+    """Whether `message` is a reply with which the model has ended its turn."""
+    return (
+        isinstance(message, Assistant)
+        and not message.tool_calls
+        and message.stop_reason is not StopReason.PAUSE
+    )
 
-        self.state = await self.runtime.save(Update(apply))
 
-    def _finish(self, answer: str) -> Update[AgentState]:
-        name, apart = self.runtime.node, self.progress.apart
-        shared, at_start = self.shared, self.at_start
-
-        def apply(state: AgentState) -> AgentState:
-            conversation = shared
-            if apart is not None:
-                conversation = state.conversation.compacted_as(at_start).append(*apart)
-            return evolve(
-                state,
-                conversation=conversation,
-                outputs={**state.outputs, name.rpartition("/")[2]: answer},
-                progress={node: at for node, at in state.progress.items() if node != name},
-            )
-
-        return Update(apply)
+def _inherited_answer(settings: Settings, state: AgentState) -> str | None:
+    """The answer of the node that `inherit_context_from` names, under a heading."""
+    source = settings.inherit_context_from
+    if source is None:
+        return None
+    if source not in state.outputs:
+        raise ConfigError(
+            f"inherit_context_from names {source!r}, but no node of that name has put an "
+            f"answer in outputs. Those that have: {', '.join(state.outputs) or 'none'}."
+        )
+    return f"[Output of the step {source!r}.]\n{state.outputs[source]}"

@@ -14,28 +14,31 @@ from loom.tool import Tool, ToolContext, ToolError, tool
 if TYPE_CHECKING:
     from loom.storage import Store
 
-_FACTS_A_PAGE = 50
-_LONGEST_FACT = 2000
+_MAX_FACTS_SHOWN = 50
+_MAX_FACT_LENGTH = 2000
+_MAX_PAGE_TOKENS = 4000
 
 
 @frozen
-class Sight:
-    """What the recall tool may search: the conversation as its node's model sees it."""
+class RecallSource:
+    """What `recall` may search. The loop passes it to that tool as `ToolContext.state`."""
 
     scope: Scope
     conversation: Conversation
 
 
 async def _recall(call: ToolCall, context: ToolContext) -> str:
-    query, page, sight = call.args.get("query"), call.args.get("page") or 1, context.state
-    assert isinstance(sight, Sight)
-    if not isinstance(query, str) or not str(page).isdecimal():
+    source = context.state
+    assert isinstance(source, RecallSource)
+    query, page = call.args.get("query"), str(call.args.get("page") or 1)
+    if not isinstance(query, str) or not page.isdecimal():
         raise ToolError("recall takes a query, which is a string, and a page, which is a number.")
-    room = sight.scope.memory.budget - sight.scope.least(sight.conversation)
-    return recall_page(sight.conversation, query, int(str(page)), tokens=min(room // 4, 4000))
+    room = source.scope.memory.budget - source.scope.least(source.conversation)
+    tokens = min(room // 4, _MAX_PAGE_TOKENS)
+    return recall_page(source.conversation, query, int(page), tokens=tokens)
 
 
-recall = Tool(
+RECALL = Tool(
     "recall",
     RECALL_DESCRIPTION,
     {
@@ -54,34 +57,50 @@ def fact_tools(
     *,
     ttl: timedelta | None = None,
 ) -> list[Tool]:
-    """Tools with which a model saves and looks up facts that outlast its thread.
+    """Make the tools `save_fact` and `find_facts`, for facts that outlast the model's thread.
 
-    The application sets `namespace`, outright or for each call. The model never sees it.
+    Args:
+        store: Where the facts are kept, such as `db.store`.
+        namespace: Whose facts they are, or a function that says so for each call. The model can
+            neither see nor change it.
+        ttl: How long a fact is kept. The default is for ever.
     """
 
-    def where(context: ToolContext) -> Sequence[str]:
+    def namespace_of(context: ToolContext) -> Sequence[str]:
         return namespace(context) if callable(namespace) else namespace
 
     @tool
     async def save_fact(name: str, value: str, context: ToolContext) -> str:
         """Keep a fact for later conversations. It replaces any fact of the same name."""
-        if len(value) > _LONGEST_FACT:
-            raise ToolError(f"A fact has at most {_LONGEST_FACT} characters. Shorten it.")
-        await store.put(where(context), name, value, ttl=ttl)
+        if len(value) > _MAX_FACT_LENGTH:
+            raise ToolError(f"A fact has at most {_MAX_FACT_LENGTH} characters. Shorten it.")
+        await store.put(namespace_of(context), name, value, ttl=ttl)
         return "Saved."
 
     @tool(read_only=True)
     async def find_facts(context: ToolContext, query: str = "") -> str:
         """Look up saved facts that hold any word of the query, or all of them if it is empty."""
-        own, words = tuple(where(context)), query.casefold().split()
-        found: list[str] = []
-        page = await store.search(own)
-        # A namespace's own items come before those of the namespaces under it.
-        while len(found) <= _FACTS_A_PAGE and (page := [i for i in page if i.namespace == own]):
-            lines = [f"{item.key}: {item.value}" for item in page]
-            found += [x for x in lines if not words or any(w in x.casefold() for w in words)]
-            page = await store.search(own, after=page[-1])
-        more = ["There are more. Narrow the query."] if len(found) > _FACTS_A_PAGE else []
-        return "\n".join([*found[:_FACTS_A_PAGE], *more]) or "No saved fact matches."
+        found = await _matching_facts(store, tuple(namespace_of(context)), query)
+        more = ["There are more. Narrow the query."] if len(found) > _MAX_FACTS_SHOWN else []
+        return "\n".join([*found[:_MAX_FACTS_SHOWN], *more]) or "No saved fact matches."
 
     return [save_fact, find_facts]
+
+
+async def _matching_facts(store: "Store", namespace: tuple[str, ...], query: str) -> list[str]:
+    """A line for each fact that holds a word of `query`. It stops once there are too many."""
+    words = query.casefold().split()
+    found: list[str] = []
+    last = None
+    while len(found) <= _MAX_FACTS_SHOWN:
+        # A search also gives the items of nested namespaces, but after the namespace's own.
+        page = await store.search(namespace, after=last)
+        items = [item for item in page if item.namespace == namespace]
+        if not items:
+            break
+        for item in items:
+            line = f"{item.key}: {item.value}"
+            if not words or any(word in line.casefold() for word in words):
+                found.append(line)
+        last = items[-1]
+    return found
