@@ -16,7 +16,7 @@ from loom.graph import END, START, Builder, Checkpointer, Graph, Node, Update, r
 from loom.storage import StorageError, open_database
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "loom.graph.journal", "psycopg"])
+processes.set_forkserver_preload([__name__, "psycopg"])
 
 ROUND = ("open", "left", "right", "close")
 

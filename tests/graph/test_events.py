@@ -49,13 +49,13 @@ async def test_leaving_early_keeps_what_was_seen_and_frees_the_thread(db):
 
 
 async def test_a_stream_ends_only_once_a_slow_save_is_done(db, monkeypatch):
-    from loom.storage.leases import Lease
+    from loom.storage._checkpointer import _SqlHold
 
-    async def slow(*args, append=Lease.append, **options):
+    async def slow(*args, append=_SqlHold.append, **options):
         await anyio.sleep(0.1)
         return await append(*args, **options)
 
-    monkeypatch.setattr(Lease, "append", slow)
+    monkeypatch.setattr(_SqlHold, "append", slow)
     graph = chain(db, a=logs_itself)
     async with graph.stream(State(), thread="t") as events:
         async for event in events:

@@ -10,7 +10,8 @@ import pytest
 
 from loom.codec import Log
 from loom.graph import CheckpointError, Update
-from loom.storage import FormatError, SQLite, StorageError, open_database, schema
+from loom.storage import FormatError, SQLite, StorageError, open_database
+from loom.storage import _schema as schema
 from tests.graph.parts import State, add, asks, chain, logs_itself, put, returns
 from tests.storage import version_1
 

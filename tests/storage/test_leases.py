@@ -26,7 +26,7 @@ async def test_runs_on_one_thread_take_turns(db, other):
     log = (await chain(db, a=logs_itself).load("t")).state.log
     assert log[::2] == log[1::2]
     assert len(set(log)) == 12
-    assert not db._leases._turns
+    assert not db._leases._queues
 
 
 @pytest.mark.parametrize("wait", [0, 0.03])

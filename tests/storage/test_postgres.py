@@ -2,17 +2,16 @@ import os
 import shutil
 import subprocess
 import time
-import traceback
 
 import anyio
 import psycopg
 import pytest
+from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
-from benchmarks.databases import free_port
-from loom.errors import LoomError
-from loom.storage import Postgres, StorageError
+from benchmarks.databases import POSTGRES, free_port
+from loom.storage import Postgres, StorageError, UnavailableError, _leases, _postgres, open_database
 from tests.graph.parts import State, add, chain, logs_itself
 from tests.support import require
 
@@ -126,10 +125,97 @@ async def test_a_simulated_full_disk_leaves_the_last_checkpoint_whole(db, raw):
     assert (await graph.resume("t")).state.log == ("a", "b")
 
 
-@pytest.mark.parametrize("form", ["{}@127.0.0.1:{}/d", "{}%zz@127.0.0.1:{}/d", "a@{}@127.0.0.1:{}"])
-async def test_errors_never_show_the_password(address, form):
-    secret = "hunter" + "2"
-    with pytest.raises(LoomError) as caught:
-        async with Postgres("postgresql://user:" + form.format(secret, free_port())):
-            pass
-    assert secret not in "".join(traceback.format_exception(caught.value))
+@pytest.mark.parametrize("cursor", [psycopg.ClientCursor, psycopg.RawCursor])
+async def test_a_pool_may_have_any_kind_of_cursor(address, cursor):
+    with ConnectionPool(address, min_size=1, kwargs={"cursor_factory": cursor}) as pool:
+        async with Postgres(pool) as db:
+            await converse(db)
+
+
+async def test_a_connection_string_opens_postgres(address, db):
+    await db.store.put(("a",), "k", 1)
+    async with open_database(make_conninfo(address, password="it's secret")) as same:
+        assert await same.store.get(("a",), "k") == 1
+        assert "secret" not in repr(same)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("trouble", ["busy pool", "blocked loop"])
+async def test_renewal_needs_neither_the_callers_pool_nor_its_loop(
+    address, raw, monkeypatch, trouble, anyio_backend
+):
+    monkeypatch.setattr(_leases, "LEASE_SECONDS", 0.5)
+    ((schema,),) = raw("SELECT current_schema()")
+    name = f"renews{os.getpid()}"
+
+    async def choose_schema(connection):
+        await connection.execute(f"SET search_path = {schema}")
+        await connection.commit()
+
+    def wait_for_renewal():
+        before, deadline = raw("SELECT held_until FROM loom_threads"), time.monotonic() + 20
+        while raw("SELECT held_until FROM loom_threads") == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    async def node(state):
+        if trouble == "busy pool":
+            async with pool.connection():
+                await anyio.to_thread.run_sync(wait_for_renewal)
+        else:
+            wait_for_renewal()
+            where = f"FROM pg_stat_activity WHERE application_name = '{name}'"
+            assert len(raw(f"SELECT pg_terminate_backend(pid, 5000) {where}")) == 2
+            wait_for_renewal()
+
+    source = make_conninfo(POSTGRES, application_name=name)
+    pool = AsyncConnectionPool(source, min_size=1, configure=choose_schema, open=False)
+    async with pool, Postgres(pool) as db:
+        assert (await chain(db, a=node).execute(State())).done
+
+
+@pytest.fixture
+def role(address, raw):
+    """A user of this test's own, who may create tables in the test's schema."""
+    ((schema,),) = raw("SELECT current_schema()")
+    name = f"user_{schema}"
+    raw(f"CREATE ROLE {name} LOGIN PASSWORD 'test'; GRANT ALL ON SCHEMA {schema} TO {name}")
+    yield name
+    raw(f"DROP OWNED BY {name} CASCADE; DROP ROLE {name}")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("borrowed", [False, True])
+async def test_writes_go_on_after_a_failover_through_a_read_only_node(
+    address, raw, role, monkeypatch, borrowed, anyio_backend
+):
+    source = make_conninfo(address, user=role, password="test")
+    with ConnectionPool(source, min_size=2) as pool:
+        async with Postgres(pool if borrowed else source) as db:
+            await db.store.put(("a",), "k", 1)
+            pool.wait()
+            raw(f"ALTER ROLE {role} SET default_transaction_read_only = on")
+            where = f"FROM pg_stat_activity WHERE usename = '{role}'"
+            raw(f"SELECT pg_terminate_backend(pid, 5000) {where}")
+            assert await db.store.get(("a",), "k") == 1
+            with monkeypatch.context() as patch:
+                patch.setattr(_postgres, "RECONNECT_FOR", 0.3)
+                with pytest.raises(UnavailableError, match="read-only"):
+                    await db.store.put(("a",), "k", 2)
+            raw(f"ALTER ROLE {role} RESET default_transaction_read_only")
+            await db.store.put(("a",), "k", 3)
+            assert await db.store.get(("a",), "k") == 3
+
+
+@pytest.mark.parametrize(("first", "found"), [("$user", 1), ("{role}", None)])
+async def test_a_later_user_schema_hides_nothing_but_a_named_one_is_separate(
+    address, raw, role, first, found
+):
+    ((schema,),) = raw("SELECT current_schema()")
+    path = f'-csearch_path="{first.format(role=role)}",{schema}'
+    source = make_conninfo(address, user=role, password="test", options=path)
+    async with Postgres(source) as db:
+        await db.store.put(("a",), "k", 1)
+    raw(f"CREATE SCHEMA AUTHORIZATION {role}")
+    async with Postgres(source) as db:
+        assert await db.store.get(("a",), "k") == found

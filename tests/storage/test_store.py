@@ -67,6 +67,27 @@ async def test_expired_values_are_not_read_and_are_purged(db, raw):
     assert await db.store.purge_expired() == 1
 
 
+async def test_delete_all_erases_a_namespace_and_what_is_under_it(db, other, raw):
+    kept = [("customers",), ("customers", "c70"), ("customers", "c8"), ("other", "c7")]
+    for namespace in [*kept, ("customers", "c7"), ("customers", "c7", "é")]:
+        await db.store.put(namespace, "k", 1)
+    await db.store.put(("customers", "c7"), "expired", 1, ttl=timedelta(days=1))
+    raw("UPDATE loom_store SET expires = 1 WHERE expires > 0")
+    assert await other.store.delete_all(("customers", "c7")) == 2
+    assert await other.store.delete_all(("customers", "c7")) == 0
+    for namespace in ((), "customers"):
+        with pytest.raises(ConfigError):
+            await db.store.delete_all(namespace)
+    assert [item.namespace for item in await db.store.search()] == kept
+    assert raw("SELECT count(*) FROM loom_store") == [(4,)]
+
+
+async def test_a_large_value_comes_back_whole(db):
+    value = [f"line {index}" for index in range(20_000)]
+    await db.store.put((), "k", value)
+    assert await db.store.get((), "k") == (await db.store.search())[0].value == value
+
+
 async def test_bad_input_is_refused(db):
     for namespace, key in (("users", "k"), (("users", 7), "k"), (("a",), 1), (("a",), "k" * 3000)):
         with pytest.raises(ConfigError):

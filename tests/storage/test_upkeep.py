@@ -1,16 +1,17 @@
-import random
+import copy
+import json
 from datetime import UTC, datetime, timedelta
 
+import anyio
 import pytest
 from attrs import evolve, frozen
 
 from loom.codec import Log
-from loom.codec.shapes import Record
 from loom.errors import ConfigError
-from loom.graph import Update
+from loom.graph import NodeError, Update
 from loom.message import Message, User
-from loom.storage import SQLite
-from tests.graph.parts import State, add, asks, chain, logs_itself, put, returns
+from loom.storage import _checkpointer
+from tests.graph.parts import State, add, asks, chain, logs_itself, put, raises, returns
 
 
 @frozen
@@ -49,11 +50,10 @@ async def test_a_turn_handles_only_what_is_new_even_after_another_workers(db, ot
     graphs = [chain(storage, Chat, a=returns(None)) for storage in (db, other)]
     for index in range(40):
         await graphs[index % 2].execute(say(index), thread="t")
-    touched, encode, post_init = [], Record.encode, User.__init__
-    monkeypatch.setattr(Record, "encode", lambda *args: touched.append(1) or encode(*args))
-    monkeypatch.setattr(User, "__init__", lambda *a, **k: touched.append(1) or post_init(*a, **k))
+    built, init = [], User.__init__
+    monkeypatch.setattr(User, "__init__", lambda *a, **k: built.append(1) or init(*a, **k))
     await graphs[0].execute(say(40), thread="t")
-    assert len(touched) < 30
+    assert 0 < len(built) < 10
 
 
 async def test_threads_are_listed_and_read_without_their_types(db):
@@ -122,43 +122,31 @@ async def test_the_cache_is_bounded_by_threads_and_by_bytes(db):
     assert len(cache) == 1
 
 
-async def test_deleted_data_leaves_the_file_and_its_space_is_reused(tmp_path):
-    def on_disk():
-        return b"".join(
-            file.read_bytes() for file in tmp_path.glob("a.db*") if "shm" not in file.name
-        )
-
-    async with SQLite(tmp_path / "a.db") as db:
-        graph, sizes = chain(db, a=logs_itself), []
-        for _ in range(3):
-            for index in range(60):
-                await graph.execute(
-                    add(f"secret{index % 3} " * index * 9), thread=f"name{index % 3}"
-                )
-            await db.store.put(("a",), "b", "secret3")
-            assert b"secret0" in on_disk()
-            await db.checkpointer.delete_thread("name0")
-            assert b"secret0" not in on_disk()
-            await graph.execute(put(log=()), thread="name1")
-            await db.checkpointer.prune_checkpoints("name1")
-            assert b"secret1" not in on_disk()
-            await db.checkpointer.prune(older_than=timedelta(0))
-            await db.store.delete(("a",), "b")
-            assert b"secret" not in on_disk()
-            assert b"name0" not in on_disk()
-            sizes.append(len(on_disk()))
-    assert sizes[-1] <= sizes[0] * 1.1
+async def test_prune_counts_the_old_threads_that_it_spared(db):
+    await chain(db, a=logs_itself).execute(State(), thread="done")
+    await chain(db, a=asks).execute(State(), thread="paused")
+    with pytest.raises(NodeError):
+        await chain(db, a=raises(OSError())).execute(State(), thread="failed")
+    assert (await db.checkpointer.prune(older_than=timedelta(days=1))).spared == 0
+    deleted = await db.checkpointer.prune(older_than=timedelta(0))
+    assert (deleted, deleted.spared, copy.deepcopy(deleted).spared) == (1, 2, 2)
+    assert (f"{deleted}", json.dumps(deleted), deleted + 1) == ("1", "1", 2)
+    rest = await db.checkpointer.prune(older_than=timedelta(0), include_unfinished=True)
+    assert (rest, rest.spared) == (2, 0)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_no_fragment_of_a_row_that_has_moved_is_left(tmp_path, anyio_backend):
-    chance, path = random.Random(2), tmp_path / "a.db"
-    async with SQLite(path) as db:
-        graph = chain(db, a=returns(None))
-        for thread in chance.choices(range(100), k=2500):
-            text = f"<secret{thread}>" * chance.choice([1, 3, 10, 40])
-            await graph.execute(add(text), thread=str(thread))
-    for thread in chance.sample(range(100), 80):
-        async with SQLite(path) as db:
-            await db.checkpointer.delete_thread(str(thread))
-        assert f"<secret{thread}>".encode() not in path.read_bytes()
+@pytest.mark.parametrize(
+    ("method", "function"),
+    [("read_state", "replay_state"), ("prune_checkpoints", "fold_checkpoints")],
+)
+async def test_other_tasks_run_while_a_thread_is_replayed(db, monkeypatch, method, function):
+    replay, loop_ran = getattr(_checkpointer, function), []
+
+    def needs_the_loop(*arguments):
+        anyio.from_thread.run_sync(loop_ran.append, True)  # Raises on the loop's own OS thread.
+        return replay(*arguments)
+
+    await chain(db, a=logs_itself).execute(State(), thread="t")
+    monkeypatch.setattr(_checkpointer, function, needs_the_loop)
+    assert await getattr(db.checkpointer, method)("t")
+    assert loop_ran

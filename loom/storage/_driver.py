@@ -1,4 +1,4 @@
-"""What differs between databases: how to connect, and a few words of SQL."""
+"""What differs between databases: how to connect, how to erase, and a few words of SQL."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -7,18 +7,21 @@ T = TypeVar("T")
 
 
 class Sql(Protocol):
-    """Runs a statement with `:name` parameters and the driver's `{WORDS}`, and gives its rows."""
+    """Runs a statement and returns its rows.
+
+    The statement has `:name` for a parameter, and `{WORD}` for SQL that the driver supplies.
+    """
 
     def __call__(self, statement: str, values: Mapping[str, object] = ..., /) -> list[Any]: ...
 
 
 class Driver(Protocol):
-    """Every method blocks, and is called from worker threads."""
+    """One kind of database. Every method blocks, so it is called off the event loop."""
 
     name: str
     """The database, for messages. It holds no password."""
 
-    lanes: int
+    concurrency: ClassVar[int]
     """How many transactions are worth running at once."""
 
     owns_database: ClassVar[bool]
@@ -27,10 +30,17 @@ class Driver(Protocol):
     def open(self, set_up: Callable[[], None], create: bool) -> None:
         """Connect and call `set_up`. Nothing may be written before that has accepted the data."""
 
-    def transact(self, work: Callable[[Sql], T], atomic: bool) -> T:
+    def transact(self, work: Callable[[Sql], T], *, atomic: bool) -> T:
         """Run `work`, as one write transaction if `atomic`, and again if the connection drops."""
+
+    def renew_leases(self, work: Callable[[Sql], object]) -> None:
+        """Run `work` without waiting for the application's connections or its event loop."""
+
+    def require_rewrite(self) -> None:
+        """Make the next `scrub` rewrite the whole file. Call it in the transaction that erases."""
 
     def scrub(self) -> None:
         """Remove the copies of deleted data that the database's files still hold."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Disconnect. The driver may be opened again."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from loom.storage.driver import Driver, Sql
-from loom.storage.errors import FormatError
+from loom.storage._driver import Driver, Sql
+from loom.storage._errors import FormatError
 
 _TABLES = {"loom_format", "loom_threads", "loom_checkpoints", "loom_store"}
 
@@ -58,14 +58,14 @@ def set_up(driver: Driver, create: bool) -> None:
             migration(sql)
         sql("UPDATE loom_format SET version = :version", {"version": len(MIGRATIONS)})
 
-    version = driver.transact(lambda sql: _version(sql, driver), False)
+    version = driver.transact(lambda sql: _version(sql, driver), atomic=False)
     if version == 0 and not create:
         raise FormatError(
             f"{driver.name} is not a Loom database: it has none of Loom's tables. "
             "Check its address."
         )
     if version < len(MIGRATIONS):
-        driver.transact(migrate, True)
+        driver.transact(migrate, atomic=True)
 
 
 def _version(sql: Sql, driver: Driver) -> int:

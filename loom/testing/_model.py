@@ -9,6 +9,7 @@ from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, emit
 
 Reply: TypeAlias = str | Assistant | Exception | Callable[[Sequence[Message]], str | Assistant]
+"""A line of a script: a text, a message, an exception to raise, or a function of the request."""
 
 
 class ScriptExhaustedError(LoomError):
@@ -16,9 +17,15 @@ class ScriptExhaustedError(LoomError):
 
 
 class ScriptedModel:
-    """Gives its replies in order, and records each call in `requests` and `tools`.
+    """A simulated model that gives prepared replies in order, and records what it was sent.
 
-    A reply is a text, a message, an exception to raise, or a function of the request.
+    Args:
+        replies: One for each call. Each is a text, a message, an exception to raise, or a
+            function that is given the request and returns a text or a message.
+
+    Attributes:
+        requests: The messages of each call so far.
+        tools: The tools that each call offered.
     """
 
     def __init__(self, replies: Iterable[Reply]) -> None:
@@ -29,6 +36,7 @@ class ScriptedModel:
     async def invoke(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
     ) -> Assistant:
+        """Return the next reply, or raise `ScriptExhaustedError` if none is left."""
         self.requests.append(tuple(messages))
         self.tools.append(tuple(tools))
         if not self._replies:
