@@ -13,7 +13,7 @@ from cattrs.cols import mapping_structure_factory
 from cattrs.gen import make_dict_structure_fn_from_attrs
 
 from loom.codec import shapes
-from loom.codec.errors import CodecError
+from loom.codec._errors import CodecError
 from loom.codec.shapes import DICT, TUPLE, Shape
 
 Hook = Callable[[Any, Any], Any]

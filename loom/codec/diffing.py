@@ -14,9 +14,9 @@ from itertools import accumulate
 from operator import is_
 from typing import Any, TypeAlias
 
-from loom.codec.convert import dumps
-from loom.codec.errors import CodecError
-from loom.codec.log import Log
+from loom.codec._errors import CodecError
+from loom.codec._json import dumps
+from loom.codec._log import Log
 from loom.codec.shapes import (
     ABSENT,
     JSON,

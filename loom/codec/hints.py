@@ -13,11 +13,11 @@ from typing import Any, TypeVar, get_args, get_origin
 import attrs
 
 from loom.codec import shapes
-from loom.codec.errors import CodecError
-from loom.codec.log import Log
+from loom.codec._errors import CodecError
+from loom.codec._json import Json
+from loom.codec._log import Log
 from loom.codec.scalars import CONCRETE, SCALARS
 from loom.codec.shapes import ABSENT, JSON, NULL, PLAIN_SHAPES, Field, Record, Shape
-from loom.codec.values import Json
 
 Scope = dict[object, Shape]
 """The shapes of the type variables of the generic class being read."""

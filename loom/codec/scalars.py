@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from loom.codec.errors import CodecError
+from loom.codec._errors import CodecError
 
 Moment = TypeVar("Moment", datetime, time)
 

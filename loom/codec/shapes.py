@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import frozen
 
-from loom.codec.convert import dumps
-from loom.codec.errors import CodecError
+from loom.codec._errors import CodecError
+from loom.codec._json import dumps
 
 MAX_DEPTH = 200
 MAX_INT_BITS = 14_000  # Python refuses to read longer integers from text.

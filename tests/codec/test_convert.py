@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 import attrs
 import pytest
 
-from loom.codec import CodecError, Json, JsonObject, Log, decode, dumps, encode
+from loom.codec import CodecError, Json, JsonObject, Log, decode, dumps, encode, loads
 from loom.message import Assistant, Image, Message, StopReason, Thinking, ToolCall, Usage, User
 
 T = TypeVar("T")
@@ -208,3 +208,28 @@ def test_whatever_depth_is_accepted_can_be_read_again():
     data.append(data)
     with pytest.raises(CodecError, match="deep, or circular"):
         encode(data, Json)
+
+
+@attrs.frozen
+class Customer(User):
+    tier: str = attrs.field(default="free", kw_only=True)
+
+
+def test_a_subclass_of_a_unions_member_is_refused_unless_it_is_declared():
+    messages = (User("hi"), Customer("hello", tier="gold"))
+    with pytest.raises(CodecError, match=r"\[1\]: .*Customer, a subclass .* plain User"):
+        encode(messages, tuple[Message, ...])
+    assert stored(messages, tuple[Message | Customer, ...]) == messages
+
+
+def test_stored_data_that_is_nested_too_deep_is_refused():
+    data = []
+    for _ in range(5000):
+        data = [data]
+    with pytest.raises(CodecError, match="nested too deep"):
+        decode(data, Json)
+
+
+def test_a_long_text_is_parsed_like_a_short_one():
+    data = [{"text": "é\ud800", "numbers": [1, 1.5, None], "inner": {}}] * 10_000
+    assert loads(dumps(data)) == data

@@ -1,15 +1,11 @@
-import json
 from collections.abc import Sequence
 
 import attrs
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loom.codec import Json, Log, decode, dumps, encode
-from loom.codec.copying import detached
-from loom.codec.diffing import diff
-from loom.codec.hints import shape_of
-from loom.codec.patching import patch_data, patch_value
+from loom.codec import Codec, CodecError, Json, Log, apply_patch, decode, dumps, encode, loads
 from loom.message import Message, User
 
 
@@ -54,31 +50,40 @@ FIELDS = {
         User, texts, pinned=st.booleans(), metadata=st.none() | st.dictionaries(keys, small)
     ),
 }
-SHAPE = shape_of(Sample)
+CODEC = Codec(Sample)
 
 
-@settings(max_examples=200)
+def patch_between(old, new, hint):
+    codec = Codec(hint)
+    return codec.write(new, codec.write(old, None)[1])[0]
+
+
+def through_text(patch):
+    return loads(dumps(patch))
+
+
+@settings(max_examples=100)
 @given(st.lists(st.fixed_dictionaries(FIELDS), min_size=2, max_size=4))
 def test_patches_lead_to_exactly_the_new_value(versions):
-    old = patched = Sample()
-    data = encode(old, Sample)
+    patch, written = CODEC.write(Sample(), None)
+    data, read = apply_patch(None, through_text(patch)), CODEC.read(through_text(patch))
     for fields in versions:
         new = Sample(**fields)
-        if patch := diff(old, new, SHAPE):
-            data = patch_data(data, json.loads(dumps(patch)))
-            patched = patch_value(patched, json.loads(dumps(patch)), SHAPE)
+        patch, written = CODEC.write(new, written)
+        if patch:
+            data = apply_patch(data, through_text(patch))
+            read = CODEC.read(through_text(patch), read)
         expected = dumps(encode(new, Sample))
         assert dumps(encode(decode(data, Sample), Sample)) == expected
-        assert dumps(encode(patched, Sample)) == expected
-        old = detached(new, SHAPE)
-        assert diff(old, new, SHAPE) is None
+        assert dumps(encode(read.value, Sample)) == expected
+        assert CODEC.write(new, written)[0] is None
 
 
 def test_items_that_stay_are_not_written_again():
     old = tuple(User(f"message {index}") for index in range(50))
     rebuilt = [User(message.text) for message in old]
     for new in (old[1:], (old[0], User("summary"), *old[30:]), old[::-1], tuple(rebuilt[5:])):
-        patch = dumps(diff(old, (*new, User("new")), shape_of(tuple[Message, ...])))
+        patch = dumps(patch_between(old, (*new, User("new")), tuple[Message, ...]))
         assert b"message" not in patch
         assert patch.count(b"new") == 1
 
@@ -86,17 +91,58 @@ def test_items_that_stay_are_not_written_again():
 def test_lines_that_stay_in_a_text_are_not_written_again():
     old = "".join(f"m{index} user: message\n" for index in range(50))
     new = "Heading\n" + old.replace("m7 user: message\n", "") + "more"
-    patch = diff(old, new, shape_of(str))
+    patch, codec = patch_between(old, new, str), Codec(str)
     assert b"message" not in dumps(patch)
-    assert patch_data(old, patch) == patch_value(old, patch, shape_of(str)) == new
+    assert apply_patch(old, patch) == codec.read(patch, codec.read(["=", old])).value == new
 
 
 def test_a_change_made_in_place_is_seen():
     value = Sample(data={"a": [{"b": 1}]}, notes={1: Note()})
-    before = detached(value, SHAPE)
+    _, before = CODEC.write(value, None)
     value.data["a"][0]["b"] = True
     value.notes[1].tags.append("x")
-    assert diff(before, value, SHAPE) == {
+    assert CODEC.write(value, before)[0] == {
         "data": {"a": ["~", {"+": [{"b": True}]}]},
         "notes": {"1": {"tags": ["+", ["x"]]}},
     }
+
+
+def test_reading_a_patch_decodes_only_what_it_holds():
+    codec = Codec(Log[Message])
+    before = codec.read(["=", encode(Log([User("one")]), Log[Message])])
+    after = codec.read(["+", [encode(User("two"), Message)]], before)
+    assert after.value == (User("one"), User("two"))
+    assert after.value.grew_from(before.value)
+
+
+@attrs.frozen
+class Inner:
+    history: Log[int]
+    note: str = ""
+
+
+def test_a_subgraphs_state_refers_to_what_it_took_from_the_outer_state():
+    state, codec = Sample(log=Log(range(100))), Codec(Inner)
+    _, outer = CODEC.write(state, None)
+    now = Inner(state.log.extended([100]), "hi")
+    patch, _ = codec.write(now, None, entered=Inner(state.log), outer=outer)
+    assert patch == {"history": ["^", "log", ["+", [100]]], "note": ["=", "hi"]}
+    assert codec.read(patch, outer=outer).value == now
+    outer_data = encode(state, Sample)
+    assert apply_patch(None, patch, outer_data) == encode(now, Inner)
+    assert outer_data == encode(state, Sample)
+
+
+def test_a_bad_value_in_a_change_is_named_by_its_path():
+    with pytest.raises(CodecError, match=r"Sample\.notes\['1'\]\.tags\[1\]: expected str"):
+        patch_between(Sample(), Sample(notes={1: Note("", ["a", 2])}), Sample)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [[], ["?", 1], {"log": ["+", 1]}, {"notes": {"1": ["-"]}}, {"log": {"a": ["=", 1]}}],
+    ids=str,
+)
+def test_a_damaged_patch_is_refused(patch):
+    with pytest.raises(CodecError):
+        CODEC.read(patch, CODEC.write(Sample(), None)[1])

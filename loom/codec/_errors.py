@@ -4,7 +4,10 @@ from loom.errors import LoomError
 
 
 class CodecError(LoomError, ValueError):
-    """A type cannot be stored, or a value or stored data does not match its declared type."""
+    """A type cannot be stored, or a value or stored data does not match its declared type.
+
+    `problem` says what is wrong, and `where` is the path to it, such as `Order.lines[1]`.
+    """
 
     def __init__(self, problem: str, where: str = "") -> None:
         super().__init__(problem)
@@ -12,7 +15,7 @@ class CodecError(LoomError, ValueError):
         self.where = where
 
     def under(self, step: str) -> "CodecError":
-        """This error, placed inside the class, `.field` or `[index]` given."""
+        """Put `step` (a class's name, `.field` or `[index]`) before the path, and return self."""
         self.where = step + self.where
         return self
 

@@ -7,30 +7,49 @@ from typing import TypeVar, overload
 
 T = TypeVar("T")
 
-_growing = Lock()
+
+class Lineage:
+    """A token shared by the logs that grew from one another, to key a cache weakly.
+
+    Of two logs with the same lineage, the shorter one is the start of the longer one.
+    """
+
+    __slots__ = ("__weakref__",)
 
 
 class Log(Sequence[T]):
-    """Reads and compares like a tuple, but `extended` costs only the new items.
+    """An immutable sequence that reads and compares like a tuple, and is cheap to add to.
 
-    Logs that grew from one another share one list, and each sees its own length of it.
+    `extended` costs only the new items, and so does saving a state that holds the result. Logs
+    that grew from one another share one list, and each sees its own length of it. A log can be
+    shared between threads, and a pickle or a copy of it holds only its own items.
     """
 
-    __slots__ = ("_items", "_length")
+    __slots__ = ("_items", "_length", "_lineage", "_lock")
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._items = list(items)
         self._length = len(self._items)
+        self._lineage = Lineage()
+        self._lock = Lock()
+
+    @property
+    def lineage(self) -> Lineage:
+        """The token that this log shares with those that it grew from, or that grew from it."""
+        return self._lineage
 
     def extended(self, items: Iterable[T]) -> "Log[T]":
-        """This log with `items` at its end. Extending one log a second time copies it."""
+        """Return this log with `items` at its end. Extending one log a second time copies it."""
         added = tuple(items)
-        grown: Log[T] = Log.__new__(Log)
-        with _growing:
+        with self._lock:
             newest = len(self._items) == self._length
-            grown._items = self._items if newest else self._items[: self._length]
-            grown._items += added
-        grown._length = self._length + len(added)
+            if newest:
+                self._items.extend(added)
+        if not newest:
+            return Log(self[:] + added) if added else self
+        grown: Log[T] = Log.__new__(Log)
+        grown._items, grown._length = self._items, self._length + len(added)
+        grown._lineage, grown._lock = self._lineage, self._lock
         return grown
 
     def grew_from(self, earlier: "Log[T]") -> bool:
@@ -69,6 +88,10 @@ class Log(Sequence[T]):
 
     def __hash__(self) -> int:
         return hash(tuple(self))
+
+    def __reduce__(self) -> tuple[type["Log[T]"], tuple[tuple[T, ...]]]:
+        # The shared list may go on with the items of a longer log, which may be another user's.
+        return Log, (self[:],)
 
     def __repr__(self) -> str:
         return f"Log({list(self)!r})"

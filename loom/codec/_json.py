@@ -1,0 +1,47 @@
+"""Plain JSON data, and its text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+"""Any JSON data."""
+
+JsonObject: TypeAlias = Mapping[str, Json]
+"""A JSON object."""
+
+_LONG_TEXT = 256 * 1024  # A few milliseconds of parsing.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
+
+
+def dumps(data: Json) -> bytes:
+    """Return compact JSON text that `loads` reads back exactly, lone surrogates included."""
+    return _ENCODER.encode(data).encode("utf-8", "surrogatepass")
+
+
+def loads(text: bytes | str) -> Any:
+    """Parse JSON as `json.loads` does, but let other threads run while a long text is parsed."""
+    if len(text) < _LONG_TEXT:
+        return json.loads(text)
+    # The C parser holds the GIL until it calls Python code, so give it some for each object.
+    return json.loads(text, object_hook=lambda members: members)
+
+
+def copy_data(data: Any) -> Any:
+    """Return a deep copy of parsed JSON."""
+    if type(data) is dict:
+        return {key: copy_data(item) for key, item in data.items()}
+    return [copy_data(item) for item in data] if type(data) is list else data
+
+
+def same_data(a: Any, b: Any) -> bool:
+    """Whether two pieces of data have the same text. `==` takes 1, 1.0 and True for the same."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if type(a) is dict:
+        return list(a) == list(b) and all(map(same_data, a.values(), b.values()))
+    if type(a) is list:
+        return len(a) == len(b) and all(map(same_data, a, b))
+    return repr(a) == repr(b) if type(a) is float else bool(a == b)

@@ -1,7 +1,0 @@
-"""Plain JSON data."""
-
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
-
-Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
-JsonObject: TypeAlias = Mapping[str, Json]
