@@ -211,15 +211,15 @@ def test_whatever_depth_is_accepted_can_be_read_again():
 
 
 @attrs.frozen
-class Customer(User):
-    tier: str = attrs.field(default="free", kw_only=True)
+class Oak(Tree):
+    age: int = 0
 
 
 def test_a_subclass_of_a_unions_member_is_refused_unless_it_is_declared():
-    messages = (User("hi"), Customer("hello", tier="gold"))
-    with pytest.raises(CodecError, match=r"\[1\]: .*Customer, a subclass .* plain User"):
-        encode(messages, tuple[Message, ...])
-    assert stored(messages, tuple[Message | Customer, ...]) == messages
+    trees = (Tree(), Oak(age=300))
+    with pytest.raises(CodecError, match=r"\[1\]: .*Oak, a subclass .* plain Tree"):
+        encode(trees, tuple[Tree | Order, ...])
+    assert stored(trees, tuple[Tree | Order | Oak, ...]) == trees
 
 
 def test_stored_data_that_is_nested_too_deep_is_refused():
