@@ -233,3 +233,9 @@ def test_stored_data_that_is_nested_too_deep_is_refused():
 def test_a_long_text_is_parsed_like_a_short_one():
     data = [{"text": "é\ud800", "numbers": [1, 1.5, None], "inner": {}}] * 10_000
     assert loads(dumps(data)) == data
+
+
+@pytest.mark.parametrize("length", [0, 1, 100, 101, 200, 250])
+def test_text_made_in_pieces_is_the_same_text(length):
+    data = {"d": ["=", {'a"\ud800': [{"n": index} for index in range(length)], "b": {}}], "s": None}
+    assert dumps(data, large=True) == dumps(data)
