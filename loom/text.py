@@ -11,11 +11,17 @@ from Stemmer import Stemmer
 
 __all__ = ["iter_terms", "terms"]
 
-# Text is first cut into runs, at spaces and at punctuation that no identifier holds. A run has
-# a greatest length because Unicode normalisation is quadratic on a long row of marks.
-# A doubled backslash is matched by itself, so that it does not escape the letter after it.
-_RUN = re.compile(r"""\\\\|\\?[^\s!"#$%&'()*,;<=>?\[\\\]^`{|}~、。，]{1,256}""")
-_UNICODE_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}){1,256}")
+# Text is first cut into runs, at spaces and at punctuation that no identifier holds.
+_SEPARATORS = r"""\s!"#$%&'()*,;<=>?\[\]^`{|}~、。，"""
+_RUN = re.compile(
+    rf"""
+    \\\\                            # An escaped backslash, which does not escape what follows.
+    | \\?[^\\{_SEPARATORS}]{{1,256}}  # Bounded, as normalising a row of marks is quadratic.
+    | [{_SEPARATORS}]{{32}}           # Skipping a long gap in one step would hold the GIL.
+    """,
+    re.VERBOSE,
+)
+_UNICODE_ESCAPES = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}){0,255}")
 _LONGEST_CACHED_RUN = 40
 
 # Scripts that do not put spaces around words. Korean does, but joins particles to them.

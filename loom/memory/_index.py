@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from struct import Struct
 from threading import RLock
@@ -16,6 +16,8 @@ from loom.text import iter_terms
 # A posting is one number: a message's position times this, plus how often it holds the term.
 _COUNTS = 16
 _POSTING = Struct("I")
+# The terms are spread over many dicts, because one large dict holds the GIL while it grows.
+_SHARDS = 64
 
 
 class Postings:
@@ -28,9 +30,9 @@ class Postings:
     def __len__(self) -> int:
         return len(self._postings)
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each message's position, and how often it holds the term."""
-        return (divmod(posting, _COUNTS) for posting in self._postings)
+    def newest(self, limit: int) -> Iterator[tuple[int, int]]:
+        """For the last `limit` messages: the position, and how often it holds the term."""
+        return (divmod(posting, _COUNTS) for posting in self._postings[-limit:])
 
     def count(self, position: int) -> int:
         """How often the message at `position` holds the term."""
@@ -49,7 +51,7 @@ class Index:
 
     def __init__(self) -> None:
         self.lock = RLock()
-        self._postings: dict[str, bytearray] = {}
+        self._shards: defaultdict[int, dict[str, bytes | bytearray]] = defaultdict(dict)
         self._vocabulary = bytearray(b"\n")  # Each term on a line, in order of first use.
         self._terms_before = array("Q", [0])  # By position: the terms in all earlier messages.
 
@@ -60,12 +62,19 @@ class Index:
         """Index the log's next message."""
         position = len(self)
         counts = Counter(iter_terms(full_text(message)))
+        once = _POSTING.pack(position * _COUNTS + 1)
         for term, count in counts.items():
-            postings = self._postings.get(term)
-            if postings is None:
-                postings = self._postings[term] = bytearray()
+            posting = _POSTING.pack(position * _COUNTS + min(count, _COUNTS - 1))
+            shard = self._shards[hash(term) % _SHARDS]
+            earlier = shard.get(term)
+            if earlier is None:
+                # Most identifiers never come again, so those of one message share their bytes.
+                shard[term] = once if count == 1 else posting
                 self._vocabulary += f"{term}\n".encode()
-            postings += _POSTING.pack(position * _COUNTS + min(count, _COUNTS - 1))
+            elif isinstance(earlier, bytearray):
+                earlier += posting
+            else:
+                shard[term] = bytearray(earlier + posting)
         self._terms_before.append(self._terms_before[-1] + counts.total())
 
     def size(self, start: int, stop: int) -> int:
@@ -74,7 +83,7 @@ class Index:
 
     def postings(self, term: str, length: int) -> Postings:
         """The messages that hold `term`, among the first `length`."""
-        return Postings(self._postings.get(term, b""), length)
+        return Postings(self._shards[hash(term) % _SHARDS].get(term, b""), length)
 
     def terms_containing(self, part: str) -> Iterator[str]:
         """The longer terms that have `part` in them, in order of first use."""

@@ -176,14 +176,14 @@ class _Ranking:
         shortlist: list[int] = []
         for number, term in enumerate(held):
             if number < _MOST_TERMS and postings_read < _MOST_POSTINGS:
-                self._add(term.weight, term.holders)
+                self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
                 postings_read += len(term.holders)
                 continue
             shortlist = shortlist or nlargest(
                 shortlist_size, self._scores, key=lambda at: (self._scores[at], at)
             )
             if len(term.holders) < len(shortlist):
-                self._add(term.weight, term.holders)
+                self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
             else:
                 counts = ((at, term.holders.count(at)) for at in shortlist)
                 self._add(term.weight, ((at, count) for at, count in counts if count))
@@ -200,7 +200,7 @@ class _Ranking:
             for longer in islice(self._index.terms_containing(part.text), _MOST_LONGER_TERMS):
                 if len(holders) < _SHORTLIST:
                     postings = self._index.postings(longer, len(self._messages))
-                    holders.update(position for position, _ in islice(postings, _SHORTLIST))
+                    holders.update(position for position, _ in postings.newest(_SHORTLIST))
             counts = ((at, 1) for at in holders if not part.holders.count(at))
             self._add(part.weight * _PART_OF_A_TERM, counts)
 
@@ -236,7 +236,7 @@ class _Ranking:
             position
             for term in self._terms
             if len(term.holders) <= _RARE and _IDENTIFIER.search(term.text)
-            for position, _ in term.holders
+            for position, _ in term.holders.newest(_RARE)
         }
 
 
