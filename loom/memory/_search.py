@@ -146,7 +146,7 @@ class _Ranking:
 
     def best(self, limit: int) -> list[Match]:
         """Score the messages, and give the best."""
-        self._score_whole_terms(max(limit, _SHORTLIST))
+        self._score_whole_terms(limit)
         self._score_parts_of_terms()
         weight = sum(term.weight for term in self._terms)
         strengths = {at: round(covered / weight, 6) for at, covered in self._covered.items()}
@@ -168,7 +168,7 @@ class _Ranking:
             weight *= _FUNCTION_WORD_WEIGHT
         return _QueryTerm(term, weight, holders)
 
-    def _score_whole_terms(self, shortlist_size: int) -> None:
+    def _score_whole_terms(self, limit: int) -> None:
         """Rare terms find the candidates. In a long log, common ones only add to the best."""
         held = [term for term in self._terms if term.holders]
         held.sort(key=lambda term: term.weight, reverse=True)
@@ -179,9 +179,9 @@ class _Ranking:
                 self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
                 postings_read += len(term.holders)
                 continue
-            shortlist = shortlist or nlargest(
-                shortlist_size, self._scores, key=lambda at: (self._scores[at], at)
-            )
+            if not shortlist:
+                size = max(limit, _SHORTLIST, _MOST_POSTINGS // (len(held) - number))
+                shortlist = nlargest(size, self._covered, key=lambda at: (self._covered[at], at))
             if len(term.holders) < len(shortlist):
                 self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
             else:

@@ -109,7 +109,9 @@ def test_common_terms_still_count_in_a_long_log():
     log = log_of("red green router", *["red green", "red router", "green router"] * 6_000)
     log = log.extended([User("router, green and red")])
     assert search_words(log, "green red router", 1) == [Match(len(log) - 1, 1.0)]
-    assert search_words(log.extended([User("rare red green")]), "green red rare", 1)[0].strength == 1
+    assert (
+        search_words(log.extended([User("rare red green")]), "green red rare", 1)[0].strength == 1
+    )
 
 
 def test_a_long_query_finds_the_message_that_it_repeats():
