@@ -8,7 +8,7 @@ from struct import Struct
 from threading import RLock
 from weakref import WeakKeyDictionary
 
-from loom.codec import Log
+from loom.codec import Lineage, Log
 from loom.message import Message
 from loom.message.clip import full_text
 from loom.text import iter_terms
@@ -94,10 +94,9 @@ class Index:
                 yield vocabulary[start:end].decode()
 
 
-_indexes: WeakKeyDictionary[object, Index] = WeakKeyDictionary()
+_indexes: WeakKeyDictionary[Lineage, Index] = WeakKeyDictionary()
 
 
 def index_of(log: Log[Message]) -> Index:
     """The index that `log` shares with the logs it grew from. It may lack the newest messages."""
-    lineage = getattr(log, "lineage", None)
-    return Index() if lineage is None else _indexes.setdefault(lineage, Index())
+    return _indexes.setdefault(log.lineage, Index())
