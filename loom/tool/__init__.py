@@ -1,10 +1,9 @@
 """Tools that a model can call: typed functions, and the tools of MCP servers."""
 
-from loom.tool.base import Tool, ToolContext
-from loom.tool.errors import McpError, ToolError
-from loom.tool.function import FunctionTool, tool
-from loom.tool.mcp import mcp_tools
-from loom.tool.servers import HttpServer, StdioServer
+from loom.tool._errors import McpError, ToolError
+from loom.tool._function import FunctionTool, tool
+from loom.tool._mcp import HttpServer, StdioServer, mcp_tools
+from loom.tool._tool import Tool, ToolContext
 
 __all__ = [
     "FunctionTool",

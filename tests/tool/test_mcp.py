@@ -144,7 +144,7 @@ async def test_keys_reach_no_repr_or_error():
 
 
 async def test_a_missing_sdk_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "loom.tool.mcp_client", raising=False)
+    monkeypatch.delitem(sys.modules, "loom.tool._mcp_client", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(MissingExtraError, match="`mcp` extra"):
         async with mcp_tools(stdio()):

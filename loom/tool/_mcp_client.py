@@ -18,9 +18,9 @@ from mcp.shared.exceptions import ConnectionClosedError
 
 from loom.message import Audio, Block, Document, Image, Text, ToolCall, ToolResult
 from loom.message.clip import compact_json
-from loom.tool.base import MAX_NAME_LENGTH, Tool, ToolContext, root_cause
-from loom.tool.errors import McpError
-from loom.tool.servers import HttpServer, StdioServer
+from loom.tool._errors import McpError
+from loom.tool._mcp import HttpServer, StdioServer
+from loom.tool._tool import MAX_NAME_LENGTH, Tool, ToolContext, root_cause
 
 MAX_EVENT_BYTES = 100_000_000
 _MEDIA: dict[str, type[Image | Audio | Document]] = {"image": Image, "audio": Audio}
@@ -28,7 +28,7 @@ _MEDIA: dict[str, type[Image | Audio | Document]] = {"image": Image, "audio": Au
 
 @asynccontextmanager
 async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIterator[list[Tool]]:
-    """The server's tools. They work until the block ends."""
+    """Yield the server's tools, which work until the block ends. Raises `McpError`."""
     statuses: list[int] = []  # The SDK's errors leave out the HTTP status.
     try:
         # The SDK's task groups outlive the start, so the scope that times it must enclose them.
@@ -37,7 +37,7 @@ async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIter
                 client = await _open(server, stack, timeout, statuses)
                 listed = await _list_tools(client)
                 start.deadline = math.inf
-                yield _adopt(server, client, listed)
+                yield _as_tools(server, client, listed)
     except Exception as error:
         cause = root_cause(error)
         reason = str(cause) or type(cause).__name__
@@ -50,7 +50,7 @@ async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIter
         raise McpError(f"Could not use {server!r}: {reason}") from cause
 
 
-def _adopt(
+def _as_tools(
     server: StdioServer | HttpServer, client: Client, listed: Sequence[types.Tool]
 ) -> list[Tool]:
     names = _provider_names([server.prefix + tool.name for tool in listed])
@@ -80,12 +80,12 @@ async def _open(
         transport = stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
     else:
 
-        async def note(response: httpx2.Response) -> None:
+        async def record_status(response: httpx2.Response) -> None:
             if response.request.method == "POST":
                 statuses.append(response.status_code)
 
         http = httpx2.AsyncClient(
-            event_hooks={"response": [note]},
+            event_hooks={"response": [record_status]},
             headers=dict(server.headers),
             timeout=httpx2.Timeout(timeout, read=None),
         )
@@ -114,7 +114,7 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 
 
 def _provider_names(names: Sequence[str]) -> list[str]:
-    """MCP allows names that providers reject, such as `files.read`."""
+    """Distinct names that providers accept. MCP allows others too, such as `files.read`."""
     plain = [re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names]
     uses = Counter(plain)
     return [

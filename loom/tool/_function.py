@@ -10,7 +10,7 @@ from attrs import field, frozen
 
 from loom.errors import ConfigError
 from loom.message import ToolCall
-from loom.tool.base import Tool, ToolContext
+from loom.tool._tool import Tool, ToolContext
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -24,6 +24,7 @@ class FunctionTool(Tool, Generic[P, R_co]):
     function: Callable[P, R_co] = field(repr=False)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        """Call the function itself, with no validation, timeout or approval."""
         return self.function(*args, **kwargs)
 
 
@@ -70,22 +71,29 @@ def tool(
 ) -> FunctionTool[P, R] | _Decorator:
     """Make a tool of an async function, or of a plain one, which then runs in a thread.
 
+    The schema comes from the type hints, and the descriptions from the docstring. Use it as
+    `@tool` or as `@tool(...)`. With no options, the tool is taken to change things.
+
     Args:
-        cache: It changes nothing, and a repeat may be served from the ledger.
-        read_only: It changes nothing, and runs every time.
-        approval: The agent pauses for approval before each call.
-        timeout: Seconds after which a call gets an error result.
+        function: A function, a bound method or a `functools.partial`.
+        cache: The tool changes nothing, and a repeat may get the earlier result.
+        read_only: The tool changes nothing, and runs every time.
+        approval: An agent pauses for approval before each call.
+        timeout: The seconds after which a call gets an error result.
         name: Replaces the function's name.
         description: Replaces the docstring's description.
+
+    Raises:
+        ConfigError: A parameter has no JSON schema, or the name or the timeout is not allowed.
     """
 
     def decorate(function: Callable[P, R], /) -> FunctionTool[P, R]:
-        from loom.tool.arguments import Arguments
+        from loom.tool._arguments import Arguments
 
         source = _source(function)
         tool_name = getattr(source, "__name__", type(source).__name__) if name is None else name
-        summary, notes = _read_docstring(source)
-        arguments = Arguments(function, tool_name, notes)
+        summary, descriptions = _read_docstring(source)
+        arguments = Arguments(function, tool_name, descriptions)
         target: Callable[..., object] = function
         is_async = any(map(inspect.iscoroutinefunction, (source, type(source).__call__)))
 
@@ -111,6 +119,7 @@ def tool(
             handler=handle,
             function=function,
         )
+        # As `functools.wraps` would, so that `help` and `inspect` describe the function.
         vars(made).update(__name__=tool_name, __doc__=source.__doc__, __wrapped__=function)
         return made
 

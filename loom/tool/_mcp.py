@@ -1,13 +1,71 @@
-"""The tools of MCP servers, as Loom's tools."""
+"""MCP servers, and their tools as Loom's tools."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+import os
+import re
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlsplit
 
-from attrs import evolve
+from attrs import evolve, field, frozen
 
 from loom.errors import ConfigError, MissingExtraError
-from loom.tool.base import Tool
-from loom.tool.servers import HttpServer, StdioServer
+from loom.tool._tool import Tool
+
+
+@frozen
+class StdioServer:
+    """An MCP server that Loom starts as a program, and talks to over standard input and output.
+
+    `args` and `env` can hold keys, so the repr leaves them out.
+
+    Attributes:
+        command: The program.
+        args: Its arguments.
+        env: Its environment variables. It also inherits a few, such as PATH and HOME.
+        cwd: The folder to start it in.
+        prefix: Goes before the name of each of its tools.
+    """
+
+    command: str | os.PathLike[str]
+    args: Sequence[str | os.PathLike[str]] = field(default=(), repr=False, hash=False)
+    env: Mapping[str, str] = field(factory=dict, kw_only=True, repr=False, hash=False)
+    cwd: str | os.PathLike[str] | None = field(default=None, kw_only=True)
+    prefix: str = field(default="", kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.args, str):
+            raise ConfigError('args must be a list, as in StdioServer("python", ["server.py"]).')
+
+
+@frozen(repr=False)
+class HttpServer:
+    """An MCP server at a Streamable HTTP endpoint.
+
+    The URL and the headers can hold keys, so the repr shows only the host.
+
+    Attributes:
+        url: The endpoint.
+        headers: Sent with each request, such as `Authorization`.
+        prefix: Goes before the name of each of its tools.
+    """
+
+    url: str
+    headers: Mapping[str, str] = field(factory=dict, kw_only=True, hash=False)
+    prefix: str = field(default="", kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not re.match(r"https?://[^/\s]", self.url, re.IGNORECASE):
+            raise ConfigError("An MCP server's url must start with http:// or https:// and a host.")
+        for name, value in self.headers.items():
+            # The HTTP library's own complaint would quote the value.
+            if not (value.isascii() and value.isprintable() and value == value.strip()):
+                raise ConfigError(
+                    f"The header {name} must be printable ASCII with no space or newline around it."
+                )
+
+    def __repr__(self) -> str:
+        parts = urlsplit(self.url)
+        return f"HttpServer('{parts.scheme}://{parts.netloc.rpartition('@')[2]}')"
 
 
 @asynccontextmanager
@@ -31,7 +89,7 @@ async def mcp_tools(
         ConfigError: Two tools share a name, or `cache` or `approval` names no tool.
     """
     try:
-        from loom.tool.mcp_client import connect
+        from loom.tool._mcp_client import connect
     except ImportError as error:
         raise MissingExtraError("mcp_tools", "mcp") from error
     if not servers or not all(isinstance(server, StdioServer | HttpServer) for server in servers):

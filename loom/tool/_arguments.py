@@ -1,22 +1,27 @@
-"""A function's parameters as a JSON schema, and a model's arguments as Python values."""
+"""A function's parameters as a JSON schema, and a model's arguments as Python values.
 
+This imports pydantic, which is slow to load, so it is imported when the first tool is made.
+"""
+
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from inspect import Parameter
-from types import SimpleNamespace
-from typing import Annotated, Any, cast, get_origin, get_type_hints
+from operator import or_
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+import attrs
+from pydantic import AfterValidator, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.message import ToolCall
 from loom.message.clip import brief, compact_json
-from loom.tool.attrs_classes import readable
-from loom.tool.base import ToolContext
-from loom.tool.errors import ToolError
+from loom.tool._errors import ToolError
+from loom.tool._tool import ToolContext
 
 _MAX_PROBLEMS = 10
 _PLAINER = {
@@ -26,7 +31,7 @@ _PLAINER = {
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A field's title repeats its name, and would be billed on every request."""
+    """Leaves out each field's title, which repeats its name and is billed on every request."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -35,9 +40,15 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 class Arguments:
-    """Checks a call's arguments against a function's type hints."""
+    """Checks a call's arguments against a function's type hints, whose JSON schema is `schema`.
 
-    def __init__(self, function: Callable[..., object], name: str, notes: Mapping[str, str]):
+    Args:
+        function: The tool's function.
+        name: The tool's name, for error messages.
+        descriptions: What the docstring says of each parameter.
+    """
+
+    def __init__(self, function: Callable[..., object], name: str, descriptions: Mapping[str, str]):
         self._name = name
         parameters = _parameters(function, name)
         self._injected = [p.name for p in parameters if _is_context(p.annotation)]
@@ -45,6 +56,7 @@ class Arguments:
         shown = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in self._injected]
         self._names = [p.name for p in shown]
 
+        # pydantic validates a call to this function, which has only the model's parameters.
         def collect(**values: object) -> dict[str, object]:
             return values
 
@@ -60,13 +72,13 @@ class Arguments:
                 f"{error.message.split('. ')[0]}"
             ) from error
         for key, described in schema["properties"].items():
-            if key in notes:
-                described.setdefault("description", notes[key])
+            if key in descriptions:
+                described.setdefault("description", descriptions[key])
         self.schema: JsonObject = schema
         self._validate = adapter.validator.validate_json
 
     def bind(self, call: ToolCall, context: ToolContext) -> tuple[list[object], dict[str, object]]:
-        """The positional and keyword arguments for the function."""
+        """The function's positional and keyword arguments. Raises `ToolError` on invalid ones."""
         try:
             # Through JSON, so that the function gets values of its own and cannot edit the log.
             values = self._validate(call.args_json)
@@ -112,8 +124,8 @@ def _parameters(function: Callable[..., object], name: str) -> list[Parameter]:
             getattr(source, "__globals__", {}),
             include_extras=True,
         )
-        twins: dict[type, Any] = {}
-        hints = {k: h if _is_context(h) else readable(h, twins) for k, h in hints.items()}
+        converted: dict[type, Any] = {}
+        hints = {k: h if _is_context(h) else _for_pydantic(h, converted) for k, h in hints.items()}
     except NameError as error:
         raise ConfigError(
             f"A type hint of the tool {name} cannot be resolved: {error}. "
@@ -126,3 +138,42 @@ def _is_context(hint: Any) -> bool:
     if get_origin(hint) is Annotated:
         hint = hint.__origin__
     return hint in (ToolContext, ToolContext | None)
+
+
+def _for_pydantic(hint: Any, converted: dict[type, Any]) -> Any:
+    """`hint`, with a stand-in for each attrs class in it, since pydantic cannot read those.
+
+    `converted` holds the stand-ins made so far, so that a recursive class is converted once.
+    """
+    if isinstance(hint, type) and attrs.has(hint):
+        return converted.get(hint) or _dataclass_for(hint, converted)
+    origin, given = get_origin(hint), get_args(hint)
+    arguments = tuple(_for_pydantic(argument, converted) for argument in given)
+    if all(new is old for new, old in zip(arguments, given, strict=True)):
+        return hint
+    return reduce(or_, arguments) if origin in (Union, UnionType) else origin[arguments]
+
+
+def _dataclass_for(kind: type, converted: dict[type, Any]) -> Any:
+    """A hint that validates as a dataclass with the fields of `kind`, and then builds a `kind`."""
+
+    def build(values: object) -> object:
+        return kind(**{k: v for k, v in vars(values).items() if v is not attrs.NOTHING})
+
+    stand_in = type(kind.__name__, (), {"__pydantic_config__": ConfigDict(extra="forbid")})
+    # Recorded before the fields are read, since one of them may refer back to this class.
+    converted[kind] = Annotated[stand_in, AfterValidator(build)]
+    hints = get_type_hints(kind, include_extras=True)
+    for field in attrs.fields(kind):
+        if not field.init:
+            continue
+        hint = hints.get(field.name, field.type or Any)
+        stand_in.__annotations__[field.alias] = _for_pydantic(hint, converted)
+        if isinstance(field.default, str | int | float | None):
+            setattr(stand_in, field.alias, field.default)
+        elif field.default is not attrs.NOTHING:
+            # The schema cannot show this default. `build` leaves it for the attrs class to fill.
+            setattr(stand_in, field.alias, dataclasses.field(default_factory=lambda: attrs.NOTHING))
+    dataclasses.dataclass(stand_in, kw_only=True)
+    stand_in.__doc__ = kind.__doc__
+    return converted[kind]
