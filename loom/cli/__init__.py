@@ -14,13 +14,13 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        from loom.cli.app import app
-        from loom.cli.terminal import inert
+        from loom.cli._app import app
+        from loom.cli._terminal import printable
     except ModuleNotFoundError:
         print(f"loom: {MissingExtraError('The command', 'cli')}", file=sys.stderr)
         sys.exit(2)
     try:
         app(prog_name="loom")
     except (LoomError, OSError) as error:
-        print(f"loom: {inert(str(error), lines=True)}", file=sys.stderr)
+        print(f"loom: {printable(str(error), lines=True)}", file=sys.stderr)
         sys.exit(2)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from loom.cli.formats import Format
+from loom.cli._formats import Format
 
 # Locals in a traceback could show a transcript or a database password.
 app = typer.Typer(
@@ -43,7 +43,7 @@ def replay(
     format: WireFormat = None,
 ) -> None:
     """Compare four memory policies on recorded conversations."""
-    from loom.cli.replay import run
+    from loom.cli._replay import run
     from loom.replay import Prices
 
     prices = Prices(cached=cached_price, new=new_price)
@@ -65,7 +65,7 @@ def check(
     format: WireFormat = None,
 ) -> None:
     """Say why a provider would reject a history. Messages are numbered from 0."""
-    from loom.cli.check import run
+    from loom.cli._check import run
 
     raise typer.Exit(0 if run(file, format=format, fix=fix) else 1)
 
@@ -73,7 +73,7 @@ def check(
 @threads.command("list")
 def list_threads(database: Database, as_json: AsJson = False) -> None:
     """List the threads."""
-    from loom.cli.threads import list_threads
+    from loom.cli._threads import list_threads
 
     list_threads(database, as_json=as_json)
 
@@ -81,7 +81,7 @@ def list_threads(database: Database, as_json: AsJson = False) -> None:
 @threads.command()
 def show(database: Database, thread: str) -> None:
     """Print a thread's status and latest state, as JSON."""
-    from loom.cli.threads import show
+    from loom.cli._threads import show
 
     show(database, thread)
 
@@ -89,7 +89,7 @@ def show(database: Database, thread: str) -> None:
 @threads.command()
 def delete(database: Database, thread: str, yes: Yes = False) -> None:
     """Delete a thread and all of its checkpoints."""
-    from loom.cli.threads import delete
+    from loom.cli._threads import delete
 
     delete(database, thread, yes=yes)
 
@@ -104,6 +104,6 @@ def prune(
     yes: Yes = False,
 ) -> None:
     """Delete the finished threads that were last saved long ago."""
-    from loom.cli.threads import prune
+    from loom.cli._threads import prune
 
     prune(database, older_than, include_unfinished=include_unfinished, yes=yes)

@@ -10,7 +10,7 @@ from typing import Any
 
 from attrs import frozen
 
-from loom.cli.errors import CommandError
+from loom.cli._errors import CommandError
 
 MAX_BYTES = 256_000_000
 MAX_DEPTH = 100
@@ -21,7 +21,7 @@ _GAP = re.compile(r"[\s\ufeff]*")
 
 
 @frozen
-class Value:
+class TopLevelValue:
     """One top-level JSON value, the line that it starts on, and whether it spans several."""
 
     data: Any
@@ -30,10 +30,11 @@ class Value:
 
 
 def display_name(path: str) -> str:
+    """How messages name the file at `path`."""
     return "standard input" if path == STANDARD_STREAM else path
 
 
-def read_values(path: str) -> list[Value]:
+def read_values(path: str) -> list[TopLevelValue]:
     """Every JSON value in the file: one for a document, many for JSON Lines."""
     name, text = display_name(path), _read_text(path)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
@@ -53,7 +54,7 @@ def read_values(path: str) -> list[Value]:
             ) from None
         except ValueError as error:
             raise CommandError(f"{name}, in the value from line {line}: {error}.") from None
-        values.append(Value(data, line, text.find("\n", start, end) >= 0))
+        values.append(TopLevelValue(data, line, text.find("\n", start, end) >= 0))
     return values
 
 
@@ -88,6 +89,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_depth(data: Any) -> None:
+    """Raise `RecursionError`, as the JSON parser would, if `data` is nested too deeply."""
     level: list[Any] = [[data]]
     for _ in range(MAX_DEPTH + 1):
         level = [
@@ -123,6 +125,7 @@ def check_output(out: str, source: str) -> None:
 
 
 def write_text(out: str, text: str) -> None:
+    """Write UTF-8 to the file `out`, or to standard output for `-`."""
     # A lone surrogate is written as the escape that it was read from.
     raw = text.encode(errors="backslashreplace")
     if out == STANDARD_STREAM:

@@ -5,10 +5,10 @@ from itertools import takewhile
 
 from attrs import evolve
 
-from loom.cli.formats import Format, parts_of
-from loom.cli.rules import findings
-from loom.cli.rules.openai import continues_on_server
-from loom.cli.transcripts import Transcript
+from loom.cli._formats import Format, parts_of
+from loom.cli._rules import findings
+from loom.cli._rules.openai import continues_on_server
+from loom.cli._transcripts import Transcript
 from loom.message import (
     Message,
     Native,
@@ -23,13 +23,13 @@ from loom.message import (
 )
 from loom.wire import Wire, as_user_text
 
-# Hints that make a writer repeat a file's own division into turns, or its ids, right or wrong.
+# These hints make a writer keep the file's own turns and ids, which may be the fault to repair.
 _LAYOUT_HINTS = ("turn", "cuts", "id", "name", "dangling")
 _MAX_ROUNDS = 8
 
 
-def fix(transcript: Transcript) -> None:
-    """Edit single messages where that is enough, and otherwise rewrite through `repair`."""
+def fix_transcript(transcript: Transcript) -> None:
+    """Repair in place: edit single messages where that is enough, or else rewrite the history."""
     _mend_messages(transcript)
     if transcript.items and any(finding.certain for finding in findings(transcript)):
         _rewrite(transcript)
@@ -37,7 +37,7 @@ def fix(transcript: Transcript) -> None:
 
 
 def _mend_messages(transcript: Transcript) -> None:
-    # One mend can call for the next: a message is empty once its empty block has gone.
+    # One repair can expose another fault: removing an empty block may leave an empty message.
     for _ in range(_MAX_ROUNDS):
         mends = [found.mend for found in findings(transcript) if found.certain and found.mend]
         if not mends:
@@ -50,6 +50,7 @@ def _mend_messages(transcript: Transcript) -> None:
 
 
 def _drop_emptied(holder: Wire) -> None:
+    """Remove the parts that a repair has cleared, at any depth."""
     for key in ("content", "parts"):
         if isinstance(holder.get(key), list):
             holder[key][:] = [part for part in holder[key] if part != {}]
@@ -58,13 +59,14 @@ def _drop_emptied(holder: Wire) -> None:
 
 
 def _rewrite(transcript: Transcript) -> None:
+    """Read the items as Loom's messages, `repair` those, and write them back in their format."""
     items, body = transcript.items, transcript.body
     answers: list[Wire] = []  # Results of the calls that the server holds.
     if continues_on_server(body):
         answers += takewhile(lambda item: str(item.get("type")).endswith("_output"), items)
     rest = evolve(transcript, items=items[len(answers) :])
     messages = rest.messages(instructions=transcript.format is Format.ANTHROPIC)
-    # A provider takes no live calls, and a following message makes `repair` close them.
+    # Providers reject unanswered calls at the end too. `repair` closes them if a message follows.
     history = repair([*map(_without_layout, messages), User("")])[:-1]
     match transcript.format:
         case Format.OPENAI:
@@ -89,5 +91,5 @@ def _without_layout(message: Message) -> Message:
 
 
 def _without_system(history: Sequence[Message]) -> list[Message]:
-    """A bare list of Anthropic messages has no top level to take its instructions."""
+    """Turn system messages into user text, for an Anthropic file with no `system` field."""
     return [User(as_user_text(m)) if isinstance(m, System) else m for m in history]

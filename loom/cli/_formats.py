@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
-from loom.cli.errors import CommandError
+from loom.cli._errors import CommandError
 from loom.wire import Wire
 
 
 class Format(StrEnum):
+    """A provider's request format, as `--format` names it."""
+
     OPENAI = "openai"
     RESPONSES = "openai-responses"
     ANTHROPIC = "anthropic"
@@ -25,12 +27,13 @@ _BY_PART = {
 
 
 def parts_of(item: Wire, key: str = "content") -> list[Wire]:
-    """The objects in one of an item's lists, whatever else a file has put there."""
+    """The objects in the list `item[key]`. Anything else that a file has there is ignored."""
     parts = item.get(key)
     return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
 
 
 def is_message(data: object) -> bool:
+    """Whether `data` looks like a message, in any of the formats."""
     return isinstance(data, dict) and ("role" in data or "parts" in data or _is_item(data))
 
 
@@ -67,6 +70,7 @@ def detect(items: Sequence[Wire], body: Wire, given: Format | None) -> Format | 
 
 
 def _signs(item: Wire) -> Iterator[Format]:
+    """The formats that this message's keys and parts belong to."""
     if "parts" in item:
         yield Format.GEMINI
     elif _is_item(item):

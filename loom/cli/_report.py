@@ -25,7 +25,7 @@ HEADER = (
 
 
 @frozen
-class Run:
+class Comparison:
     """One conversation, replayed under every policy."""
 
     name: str
@@ -34,36 +34,45 @@ class Run:
 
 @frozen
 class Report:
+    """The options of one `loom replay`, and what it found for each conversation."""
+
     budget: int
     prices: Prices
     counter: str
-    runs: Sequence[Run]
+    comparisons: Sequence[Comparison]
 
     @property
     def settings(self) -> str:
+        """The options, as a sentence."""
         return (
             f"Budget {self.budget:,} tokens ({self.counter}); "
             f"cached input priced at {self.prices.cached:g}, new input at {self.prices.new:g}."
         )
 
     def to_json(self) -> Json:
+        """What `--json` prints."""
         return {
             "budget": self.budget,
             "counter": self.counter,
             "prices": {"cached": self.prices.cached, "new": self.prices.new},
-            "policies": _by_policy(self.runs),
+            "policies": _by_policy(self.comparisons),
             "conversations": [
-                {"name": run.name, "policies": _by_policy([run])} for run in self.runs
+                {"name": comparison.name, "policies": _by_policy([comparison])}
+                for comparison in self.comparisons
             ],
         }
 
 
-def requests_of(runs: Iterable[Run], policy: Policy) -> list[Request]:
-    return [request for run in runs for request in run.replays[policy].requests]
+def requests_of(comparisons: Iterable[Comparison], policy: Policy) -> list[Request]:
+    """Every request that `policy` made, over all the conversations."""
+    return [
+        request for comparison in comparisons for request in comparison.replays[policy].requests
+    ]
 
 
-def totals(runs: Iterable[Run], policy: Policy) -> dict[str, int]:
-    whole = Replay(policy, tuple(requests_of(runs, policy)))
+def totals(comparisons: Iterable[Comparison], policy: Policy) -> dict[str, int]:
+    """The figures of `policy`, summed over the conversations, under their names in the JSON."""
+    whole = Replay(policy, tuple(requests_of(comparisons, policy)))
     return {
         "requests": len(whole.requests),
         "tokens_sent": whole.tokens,
@@ -77,24 +86,24 @@ def totals(runs: Iterable[Run], policy: Policy) -> dict[str, int]:
     }
 
 
-def _by_policy(runs: Sequence[Run]) -> Json:
-    return {policy.value: totals(runs, policy) for policy in NAMES}
+def _by_policy(comparisons: Sequence[Comparison]) -> Json:
+    return {policy.value: totals(comparisons, policy) for policy in NAMES}
 
 
-def table(runs: Sequence[Run]) -> list[list[str]]:
+def table(comparisons: Sequence[Comparison]) -> list[list[str]]:
     """The rows that go under `HEADER`."""
     rows = []
     for policy, name in NAMES.items():
-        cell = {key: f"{value:,}" for key, value in totals(runs, policy).items()}
+        cell = {key: f"{value:,}" for key, value in totals(comparisons, policy).items()}
         missing = f"{cell['missing_identifiers']} of {cell['needed_identifiers']}"
         faults = cell["invalid_windows"], cell["over_budget"], cell["refused"]
         rows.append([name, cell["tokens_sent"], cell["tokens_billed"], missing, *faults])
     return rows
 
 
-def verdict(runs: Sequence[Run]) -> str:
+def verdict(comparisons: Sequence[Comparison]) -> str:
     """The table in one sentence, or why its rows cannot be compared."""
-    sums = {policy: totals(runs, policy) for policy in NAMES}
+    sums = {policy: totals(comparisons, policy) for policy in NAMES}
     if any(total["refused"] for total in sums.values()):
         return (
             "Some requests were refused, because what a window must hold is over the budget. "

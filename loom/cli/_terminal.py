@@ -16,28 +16,30 @@ _IN_BLOCK = re.compile(f"[{_ACTIVE}]")
 _IN_LINE = re.compile(f"[{_ACTIVE}\t\n]")
 
 
-def inert(text: str, *, lines: bool = False) -> str:
+def printable(text: str, *, lines: bool = False) -> str:
     """`text` with an escape for each character that a terminal would act on."""
     return (_IN_BLOCK if lines else _IN_LINE).sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_json(data: object) -> None:
-    """Readable in any script where the output can take it, and valid JSON everywhere."""
+    """Print JSON, with escapes only for control characters and what the output cannot encode."""
     in_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     text = json.dumps(data, ensure_ascii=not in_unicode, indent=2)
     print(_IN_BLOCK.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 thread" or "2,000 threads"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table, which is never wrapped when it goes to a file or a pipe."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, title in enumerate(header):
         table.add_column(title, justify="right" if place else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(inert(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console.width = 10_000

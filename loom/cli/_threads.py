@@ -8,8 +8,8 @@ from typing import TypeVar
 import anyio
 import typer
 
-from loom.cli.errors import CommandError
-from loom.cli.terminal import counted, inert, print_json, print_table
+from loom.cli._errors import CommandError
+from loom.cli._terminal import counted, print_json, print_table, printable
 from loom.codec import JsonObject
 from loom.storage import SqlCheckpointer, ThreadInfo, open_database
 
@@ -19,7 +19,8 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 
 
 def list_threads(address: str, *, as_json: bool) -> None:
-    threads = _use(address, lambda saved: saved.list_threads())
+    """Print every thread of the database at `address`."""
+    threads = _with_checkpointer(address, lambda checkpointer: checkpointer.list_threads())
     if as_json:
         print_json([_fields(thread) for thread in threads])
         return
@@ -30,39 +31,51 @@ def list_threads(address: str, *, as_json: bool) -> None:
 
 
 def show(address: str, thread: str) -> None:
-    async def read(saved: SqlCheckpointer) -> JsonObject:
-        return {**_fields(await _find(saved, thread)), "state": await saved.read_state(thread)}
+    """Print a thread's status and latest state, as JSON."""
 
-    print_json(_use(address, read))
+    async def read(checkpointer: SqlCheckpointer) -> JsonObject:
+        return {
+            **_fields(await _find(checkpointer, thread)),
+            "state": await checkpointer.read_state(thread),
+        }
+
+    print_json(_with_checkpointer(address, read))
 
 
 def delete(address: str, thread: str, *, yes: bool) -> None:
-    found = _use(address, lambda saved: _find(saved, thread))
+    """Delete a thread, after asking unless `yes` is set."""
+    found = _with_checkpointer(address, lambda checkpointer: _find(checkpointer, thread))
     _confirm(f"Delete the {_fields(found)['status']} thread {thread!r} for good?", yes)
-    _use(address, lambda saved: saved.delete_thread(thread))
-    print(inert(f"Deleted {thread!r}."))
+    _with_checkpointer(address, lambda checkpointer: checkpointer.delete_thread(thread))
+    print(printable(f"Deleted {thread!r}."))
 
 
 def prune(address: str, older_than: str, *, include_unfinished: bool, yes: bool) -> None:
+    """Delete the threads older than an age such as "90d", after asking unless `yes` is set."""
     if not (given := re.fullmatch(r"([0-9]{1,5})([smhdw])", older_than)):
         raise CommandError(
             f"--older-than takes a number and a unit (s, m, h, d, w), like 90d, not {older_than!r}."
         )
     age = timedelta(**{_UNITS[given[2]]: int(given[1])})
     asked = datetime.now(UTC)
-    threads = _use(address, lambda saved: saved.list_threads())
+    threads = _with_checkpointer(address, lambda checkpointer: checkpointer.list_threads())
     due = [t for t in threads if asked - t.updated >= age and (t.done or include_unfinished)]
     if due:
         _confirm(f"Delete {len(due):,} of {counted(len(threads), 'thread')} for good?", yes)
-    # What has come of age while the question stood was not agreed to.
+    # Spare the threads that passed the age limit while the user was answering.
     age += datetime.now(UTC) - asked
-    deleted = len(due) and _use(
-        address, lambda saved: saved.prune(older_than=age, include_unfinished=include_unfinished)
+    deleted = len(due) and _with_checkpointer(
+        address,
+        lambda checkpointer: checkpointer.prune(
+            older_than=age, include_unfinished=include_unfinished
+        ),
     )
     print(f"Deleted {counted(deleted, 'thread')}.")
 
 
-def _use(address: str, work: Callable[[SqlCheckpointer], Awaitable[T]]) -> T:
+def _with_checkpointer(address: str, work: Callable[[SqlCheckpointer], Awaitable[T]]) -> T:
+    """Open the database, do `work`, and close it, so that it is not open during a question."""
+
     async def run() -> T:
         async with open_database(address, create=False) as database:
             return await work(database.checkpointer)
@@ -70,11 +83,11 @@ def _use(address: str, work: Callable[[SqlCheckpointer], Awaitable[T]]) -> T:
     return anyio.run(run)
 
 
-async def _find(saved: SqlCheckpointer, thread: str) -> ThreadInfo:
-    # Ids come in order, and an id comes after its own start.
-    page = await saved.list_threads(after=thread[:-1], limit=1000)
+async def _find(checkpointer: SqlCheckpointer, thread: str) -> ThreadInfo:
+    # Threads are listed in order of id, and an id sorts after its own prefix, so start there.
+    page = await checkpointer.list_threads(after=thread[:-1], limit=1000)
     while page and page[-1].id < thread:
-        page = await saved.list_threads(after=page[-1].id, limit=1000)
+        page = await checkpointer.list_threads(after=page[-1].id, limit=1000)
     for found in page:
         if found.id == thread:
             return found
@@ -92,7 +105,7 @@ def _fields(thread: ThreadInfo) -> JsonObject:
 
 def _confirm(question: str, yes: bool) -> None:
     try:
-        if yes or typer.confirm(inert(question)):
+        if yes or typer.confirm(printable(question)):
             return
     except typer.Abort:
         print()

@@ -6,9 +6,9 @@ from typing import Any
 
 from attrs import define, frozen
 
-from loom.cli.errors import CommandError
-from loom.cli.files import Value, display_name, read_values
-from loom.cli.formats import Format, detect, is_message, parts_of
+from loom.cli._errors import CommandError
+from loom.cli._files import TopLevelValue, display_name, read_values
+from loom.cli._formats import Format, detect, is_message, parts_of
 from loom.message import (
     Message,
     ToolSpec,
@@ -28,7 +28,16 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "parametersJsonSchema", "parameter
 
 @define
 class Transcript:
-    """One conversation. `items` and `body` are the file's own objects, so a mend edits the file."""
+    """One conversation. `items` and `body` are the file's own objects, so a repair edits the file.
+
+    Attributes:
+        place: Where it stands in the file, for messages to the user.
+        items: Its messages.
+        body: The request around them, or an empty dict for a bare list.
+        format: The format that the messages are read in.
+        format_is_assumed: Nothing in the file showed the format, so it is the default.
+        name: The id that the file gives the conversation.
+    """
 
     place: str
     items: list[Wire]
@@ -39,6 +48,7 @@ class Transcript:
 
     @property
     def label(self) -> str:
+        """The place, with the name if there is one."""
         return f"{self.place} ({self.name})" if self.name else self.place
 
     def messages(self, *, instructions: bool = True) -> tuple[Message, ...]:
@@ -83,7 +93,9 @@ class Transcript:
 
 @frozen
 class TranscriptFile:
-    values: Sequence[Value]
+    """A file's JSON values, and the conversations in them."""
+
+    values: Sequence[TopLevelValue]
     transcripts: Sequence[Transcript]
 
     def to_text(self) -> str:
@@ -96,7 +108,7 @@ class TranscriptFile:
 
 
 def read_transcripts(path: str, format: Format | None = None) -> TranscriptFile:
-    """Raises `CommandError`, with the place and the cause, on a damaged or ambiguous file."""
+    """Read a file. If it is damaged or ambiguous, `CommandError` gives the place and the cause."""
     name, values = display_name(path), read_values(path)
     if not values:
         raise CommandError(f"{name} is empty.")
@@ -117,7 +129,7 @@ def _detect(transcript: Transcript, given: Format | None) -> Format | None:
         raise CommandError(f"{transcript.label}: {error}") from None
 
 
-def _split(name: str, values: Sequence[Value]) -> Iterator[Transcript]:
+def _split(name: str, values: Sequence[TopLevelValue]) -> Iterator[Transcript]:
     if _is_loose_message(values[0].data):
         for value in values:
             if not _is_loose_message(value.data):
@@ -159,6 +171,7 @@ def _conversation(place: str, data: Any) -> Transcript:
 
 
 def _body(data: object) -> Wire | None:
+    """The request body that `data` is or wraps, if any."""
     if not isinstance(data, dict):
         return None
     if is_message(data) and not isinstance(data.get("messages"), list):
@@ -170,6 +183,7 @@ def _body(data: object) -> Wire | None:
 
 
 def _is_loose_message(data: object) -> bool:
+    """Whether `data` is one message by itself, as in a file with one message on each line."""
     return is_message(data) and not _body(data)
 
 

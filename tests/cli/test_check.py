@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from loom.cli.check import run
-from loom.cli.errors import CommandError
-from loom.cli.fix import fix
-from loom.cli.formats import Format
-from loom.cli.rules import findings
-from loom.cli.transcripts import Transcript
+from loom.cli._check import run
+from loom.cli._errors import CommandError
+from loom.cli._fix import fix_transcript
+from loom.cli._formats import Format
+from loom.cli._rules import findings
+from loom.cli._transcripts import Transcript
 from tests.support import read_corpus
 
 FUNCTION = {"name": "find", "arguments": "{}"}
@@ -246,7 +246,7 @@ def test_recordings_with_a_message_lost_repeated_or_moved_are_mended(name):
         taken = items.pop(chance.randrange(1, len(items)))
         for _ in range(chance.randrange(3)):
             items.insert(chance.randint(0, len(items)), copy.deepcopy(taken))
-        fix(transcript)
+        fix_transcript(transcript)
         assert problems(transcript) == []
 
 
@@ -275,12 +275,12 @@ def test_a_wrong_type_anywhere_gives_a_message_and_no_crash(case, save, capsys):
 def test_a_tools_bare_data_becomes_json_text(data):
     transcript = Transcript("t", [ASK, chat_call("c"), chat_result("c", data)], {})
     assert [finding.index for finding in findings(transcript)] == [2]
-    fix(transcript)
+    fix_transcript(transcript)
     assert json.loads(transcript.items[2]["content"]) == data
 
 
 def test_a_budget_is_turned_off_where_the_opening_thought_is_gone():
     items = [ASK, claude("assistant", use("c")), claude("user", used("c"))]
     body = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
-    fix(transcript := Transcript("t", items, body, Format.ANTHROPIC))
+    fix_transcript(transcript := Transcript("t", items, body, Format.ANTHROPIC))
     assert (findings(transcript), body) == ([], {"thinking": {"type": "disabled"}})

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from loom.cli import files
-from loom.cli.transcripts import read_transcripts
+from loom.cli import _files
+from loom.cli._transcripts import read_transcripts
 from loom.message import (
     Assistant,
     System,
@@ -109,7 +109,7 @@ def test_a_format_that_the_file_contradicts_is_refused(loom, save):
 
 def test_a_missing_or_oversized_file_is_refused(loom, save, monkeypatch):
     assert "Cannot read nope.json: No such file" in loom("check", "nope.json").err
-    monkeypatch.setattr(files, "MAX_BYTES", 50)
+    monkeypatch.setattr(_files, "MAX_BYTES", 50)
     assert "larger than the limit" in loom("check", save(CHAT)).err
 
 

@@ -9,9 +9,9 @@ import json
 import re
 from itertools import groupby, pairwise
 
-from loom.cli.formats import Format
-from loom.cli.rules import findings
-from loom.cli.transcripts import Transcript
+from loom.cli._formats import Format
+from loom.cli._rules import findings
+from loom.cli._transcripts import Transcript
 
 
 class Rejected(AssertionError):

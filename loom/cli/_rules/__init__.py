@@ -4,10 +4,10 @@ The rules read a file's own objects. Loom's messages would not do: reading merge
 items, which moves the indices, and hides faults that only one format can have.
 """
 
-from loom.cli.formats import Format
-from loom.cli.rules import anthropic, gemini, openai
-from loom.cli.rules.finding import Finding
-from loom.cli.transcripts import Transcript
+from loom.cli._formats import Format
+from loom.cli._rules import anthropic, gemini, openai
+from loom.cli._rules.finding import Finding
+from loom.cli._transcripts import Transcript
 
 __all__ = ["Finding", "findings"]
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from loom.cli.formats import parts_of
-from loom.cli.rules.finding import Finding, OpenCalls, quoted
+from loom.cli._formats import parts_of
+from loom.cli._rules.finding import Finding, OpenCalls, quoted
 from loom.wire import ILLEGAL_IN_ID, Wire
 from loom.wire.anthropic import SERVER_CALLS
 
@@ -32,6 +32,7 @@ class _Turn:
 
 
 def messages(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
+    """The faults in a Messages request."""
     turns = []
     for role, group in groupby(range(len(items)), lambda index: str(items[index].get("role"))):
         indices = list(group)

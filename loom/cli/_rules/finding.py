@@ -10,9 +10,14 @@ from loom.message.clip import brief
 
 @frozen
 class Finding:
-    """A reason to reject one message. One that is not `certain` depends on the model.
+    """A reason for which a provider rejects one message.
 
-    `mend` edits the message where that is enough. An object that it empties is then removed.
+    Attributes:
+        index: The message's position in the file's list.
+        reason: The fault, in words for the user.
+        mend: Repairs the message in place, where that is enough. An object that it empties is
+            removed afterwards.
+        certain: False if only some models reject the message.
     """
 
     index: int
@@ -22,6 +27,7 @@ class Finding:
 
 
 def quoted(value: object) -> str:
+    """A value from the file, quoted and cut short for use in a reason."""
     return brief(str(value), 80)
 
 
@@ -33,9 +39,11 @@ class OpenCalls:
         self._waiting: dict[str, deque[tuple[int, object]]] = {}
 
     def add(self, index: int, id: object, name: object) -> None:
+        """Record a call that the message at `index` makes."""
         self._waiting.setdefault(str(id), deque()).append((index, name))
 
     def answer(self, index: int, id: object) -> Iterator[Finding]:
+        """Record a result. Yields a finding if no call is waiting for it."""
         if waiting := self._waiting.get(str(id)):
             waiting.popleft()
         elif waiting is not None:
@@ -45,6 +53,7 @@ class OpenCalls:
             yield Finding(index, reason)
 
     def close(self) -> Iterator[Finding]:
+        """Yield a finding for each call that is still waiting, since its result is now too late."""
         for id, calls in self._waiting.items():
             for index, name in calls:
                 yield Finding(

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from loom.cli.formats import parts_of
-from loom.cli.rules.finding import Finding, quoted
+from loom.cli._formats import parts_of
+from loom.cli._rules.finding import Finding, quoted
 from loom.wire import Wire
 from loom.wire.gemini import NO_SIGNATURE
 
@@ -17,6 +17,7 @@ _SIGNATURE = ("thoughtSignature", "thought_signature")
 
 
 def contents(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
+    """The faults in a generateContent request."""
     waiting: list[tuple[int, Wire]] = []
     for index, item in enumerate(items):
         yield from _turn(index, item)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from loom.cli.formats import parts_of
-from loom.cli.rules.finding import Finding, OpenCalls, quoted
+from loom.cli._formats import parts_of
+from loom.cli._rules.finding import Finding, OpenCalls, quoted
 from loom.message.clip import compact_json
 from loom.wire import MAX_ID_LENGTH, Wire
 
@@ -13,6 +13,7 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 def chat(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
+    """The faults in a Chat Completions request."""
     calls = OpenCalls("directly after the assistant message that made the call")
     for index, item in enumerate(items):
         role = item.get("role")
@@ -64,10 +65,12 @@ def _call(index: int, id: object, function: Wire) -> Iterator[Finding]:
 
 
 def continues_on_server(body: Wire) -> bool:
+    """Whether the request goes on from earlier items that only OpenAI's server holds."""
     return bool(body.get("previous_response_id") or body.get("conversation"))
 
 
 def responses(items: Sequence[Wire], body: Wire) -> Iterator[Finding]:
+    """The faults in a Responses request."""
     calls = OpenCalls("after the call")
     called: set[str] = set()
     first_uses: dict[str, int] = {}
