@@ -5,9 +5,11 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
-from typing import Annotated, Any, NotRequired, cast
+from threading import Lock
+from typing import Annotated, Any, NotRequired
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from cachetools import LRUCache, cached
 
 from loom.errors import MissingExtraError
 
@@ -29,10 +31,14 @@ except ImportError as error:
     raise MissingExtraError("The LangChain adapter", "langchain") from error
 
 from loom.codec import JsonObject
-from loom.integrations.langchain_blocks import write_content
-from loom.integrations.langchain_messages import from_langchain, read_message, to_langchain
-from loom.integrations.mirror import Fitted, Mirror, Recent, Shown
-from loom.integrations.thinking import budget_off, has_lost_opening_thought
+from loom.integrations._langchain_messages import (
+    from_langchain,
+    read_message,
+    to_langchain,
+    write_content,
+)
+from loom.integrations._thinking import budget_off, has_lost_opening_thought
+from loom.integrations.mirror import Fitted, Mirror, Shown
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.stream import writing_to
@@ -41,36 +47,38 @@ from loom.wire import Wire
 __all__ = ["MemoryMiddleware", "from_langchain", "to_langchain"]
 
 _Reply = ModelResponse[Any] | ExtendedModelResponse[Any]
-_TOOLS_KEPT = 1024
 
 
-class MemoryState(AgentState[Any]):
+class _MemoryState(AgentState[Any]):
     loom_memory: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
 
 
-class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
-    """Sends the model Memory's window, and leaves the agent's `messages` whole.
+class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
+    """LangChain middleware that sends the model Memory's window, and leaves `messages` whole.
+
+    Put it last in `middleware`, so that it measures the request as the others leave it.
 
     Args:
-        read_only: Names of the tools that change nothing, whose results may leave first.
+        memory: The budget, the token counter and any summarizer.
+        read_only: The names of the tools that change nothing, whose results may leave first.
         recall: Whether the model gets a `recall` tool for what has left the window.
     """
 
-    state_schema = MemoryState
+    state_schema = _MemoryState
 
     def __init__(
         self, memory: Memory, *, read_only: Collection[str] = (), recall: bool = True
     ) -> None:
         self._mirror: Mirror[BaseMessage] = Mirror(memory, read_message, vars)
-        self._needs_loop = memory.summarizer is not None
-        self._read_only = frozenset(read_only)
-        self._specs: Recent[int, tuple[BaseTool, ToolSpec]] = Recent(_TOOLS_KEPT)
+        self._read_only = {*read_only, *(["recall"] if recall else [])}
         self.tools = [self._recall_tool()] if recall else []
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> _Reply:
-        fitted = self._fit_now(request)
+        """LangChain's hook: call the model on the window, and store any new compaction."""
+        with writing_to(None):  # A graph's listener belongs to another event loop.
+            fitted = _portal(os.getpid()).call(self._fit, request)
         return _with_record(handler(_windowed(request, fitted)), fitted)
 
     async def awrap_model_call(
@@ -78,50 +86,40 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> _Reply:
+        """The same hook, for `ainvoke` and `astream`."""
         fitted = await self._fit(request)
         return _with_record(await handler(_windowed(request, fitted)), fitted)
 
     async def _fit(self, request: ModelRequest[Any]) -> Fitted:
         return await self._mirror.fit(
-            _key(request.messages),
+            _thread_key(request.messages),
             request.messages,
             request.state.get("loom_memory"),
             tools=[*map(self._spec, request.tools), *_output_schemas(request)],
             instructions=request.system_prompt and str(request.system_prompt),
         )
 
-    def _fit_now(self, request: ModelRequest[Any]) -> Fitted:
-        with writing_to(None):
-            if self._needs_loop:
-                return cast(Fitted, _portal(os.getpid()).call(self._fit, request))
-            try:
-                # With no summarizer and no listener, a fit never waits, so it needs no event loop.
-                self._fit(request).send(None)
-            except StopIteration as done:
-                return cast(Fitted, done.value)
-        raise AssertionError("A fit without a summarizer has waited.")
-
     def _spec(self, tool: BaseTool | dict[str, Any]) -> ToolSpec | JsonObject:
-        if isinstance(tool, dict):
-            return tool
-        # The entry holds the tool, so that no other object can take its id.
-        if not (known := self._specs.get(id(tool))):
-            schema = convert_to_openai_tool(tool)
-            parameters = schema.get("function", schema).get("parameters", {})
-            read_only = tool.name in self._read_only or any(tool is own for own in self.tools)
-            known = tool, ToolSpec(tool.name, tool.description, parameters, read_only=read_only)
-            self._specs.put(id(tool), known)
-        return known[1]
+        return tool if isinstance(tool, dict) else _tool_spec(tool, tool.name in self._read_only)[1]
 
     def _recall_tool(self) -> BaseTool:
         def recall(query: str, runtime: ToolRuntime[Any, Any], page: int = 1) -> str:
             messages = runtime.state["messages"]
-            return self._mirror.recall(_key(messages), messages, query, page)
+            return self._mirror.recall(_thread_key(messages), messages, query, page)
 
         return StructuredTool.from_function(recall, description=RECALL_DESCRIPTION)
 
 
-def _key(messages: Sequence[BaseMessage]) -> str | None:
+@cached(LRUCache(1024), key=lambda tool, read_only: (id(tool), read_only), lock=Lock())
+def _tool_spec(tool: BaseTool, read_only: bool) -> tuple[BaseTool, ToolSpec]:
+    """The tool and its spec, which is slow to make. Caching the tool keeps its id from reuse."""
+    schema = convert_to_openai_tool(tool)
+    parameters = schema.get("function", schema).get("parameters", {})
+    return tool, ToolSpec(tool.name, tool.description, parameters, read_only=read_only)
+
+
+def _thread_key(messages: Sequence[BaseMessage]) -> str | None:
+    """A guess at which thread this is. A wrong guess only costs time."""
     return messages[0].id if messages else None
 
 
@@ -135,13 +133,17 @@ def _output_schemas(request: ModelRequest[Any]) -> Iterator[ToolSpec]:
 
 @cache
 def _portal(process: int) -> BlockingPortal:
-    """One lasting event loop for sync callers, since a model's connections belong to a loop."""
+    """The event loop on which sync callers run `Memory.fit`. A forked process gets its own.
+
+    It lasts until the process ends, since a summarizer's connections belong to one loop.
+    """
     stack = ExitStack()
     atexit.register(lambda: stack.close() if os.getpid() == process else None)
     return stack.enter_context(start_blocking_portal())
 
 
 def _windowed(request: ModelRequest[Any], fitted: Fitted) -> ModelRequest[Any]:
+    """The request with the window in place of the history."""
     changes: Wire = {"messages": [_to_send(shown, request.messages) for shown in fitted.window]}
     in_model, in_settings = budget_off(vars(request.model)), budget_off(request.model_settings)
     if (in_model or in_settings) and has_lost_opening_thought(fitted.window):
@@ -151,6 +153,7 @@ def _windowed(request: ModelRequest[Any], fitted: Fitted) -> ModelRequest[Any]:
 
 
 def _to_send(shown: Shown, messages: Sequence[AnyMessage]) -> AnyMessage:
+    """LangChain's own message where the window shows it whole, or else a shortened copy."""
     message, position, intact = shown
     if position is None:
         return to_langchain([message])[0]
@@ -164,6 +167,7 @@ def _to_send(shown: Shown, messages: Sequence[AnyMessage]) -> AnyMessage:
 
 
 def _with_record(response: ModelResponse[Any], fitted: Fitted) -> _Reply:
+    """The response, with an update that stores the compaction if there is a new one."""
     if fitted.record is None:
         return response
     return ExtendedModelResponse(response, Command(update={"loom_memory": fitted.record}))

@@ -16,17 +16,17 @@ except ImportError as error:
     raise MissingExtraError("The Pydantic AI adapter", "pydantic-ai") from error
 
 from loom.codec import JsonObject
-from loom.integrations.mirror import Mirror
-from loom.integrations.pydantic_ai_messages import (
+from loom.integrations._pydantic_ai_messages import (
     UNPROMPTED,
-    Flat,
-    Run,
+    FlatHistory,
+    HostRun,
     flatten,
     read_entry,
     state_of,
     write_window,
 )
-from loom.integrations.thinking import budget_off, has_lost_opening_thought
+from loom.integrations._thinking import budget_off, has_lost_opening_thought
+from loom.integrations.mirror import Mirror
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.wire import Wire
@@ -37,12 +37,13 @@ _KEY = "loom_memory"
 
 
 @dataclass
-class _Run:
-    """The request whose metadata holds the run's newest compaction."""
+class _RunState:
+    """What the adapter keeps for one run: the request that holds its newest compaction."""
 
     holder: ModelMessage | None = None
 
     def store(self, record: JsonObject, on: ModelMessage) -> None:
+        """Put `record` in the metadata of `on`, and remove the run's previous record."""
         if self.holder and self.holder.metadata:
             self.holder.metadata = {
                 k: v for k, v in self.holder.metadata.items() if k != _KEY
@@ -53,10 +54,11 @@ class _Run:
 
 @dataclass
 class MemoryCapability(AbstractCapability[Any]):
-    """Sends the model Memory's window, and leaves the run's message history whole.
+    """A Pydantic AI capability that sends the model Memory's window, and leaves the history whole.
 
     Attributes:
-        read_only: Names of the tools that change nothing, whose results may leave first.
+        memory: The budget, the token counter and any summarizer.
+        read_only: The names of the tools that change nothing, whose results may leave first.
         recall: Whether the model gets a `recall` tool for what has left the window.
     """
 
@@ -65,7 +67,7 @@ class MemoryCapability(AbstractCapability[Any]):
     read_only: Collection[str] = ()
     recall: bool = True
 
-    _run: ClassVar[CapabilityState[_Run]] = CapabilityState(_Run)
+    _run: ClassVar[CapabilityState[_RunState]] = CapabilityState(_RunState)
 
     def __post_init__(self) -> None:
         self._mirror: Mirror[object] = Mirror(self.memory, read_entry, state_of)
@@ -73,12 +75,15 @@ class MemoryCapability(AbstractCapability[Any]):
 
     @classmethod
     def get_serialization_name(cls) -> None:
-        return None  # A Memory holds functions, so no agent spec can describe it.
+        """None: a Memory holds functions, so no agent spec can describe it."""
+        return
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
+        """The toolset with `recall`, unless that is turned off."""
+
         async def recall(ctx: RunContext[Any], query: str, page: int = 1) -> str:
             flat = _flatten(ctx, ctx.messages)
-            return self._mirror.recall(_key(flat), flat.entries, query, page)
+            return self._mirror.recall(_thread_key(flat), flat.entries, query, page)
 
         return (
             FunctionToolset([Tool(recall, description=RECALL_DESCRIPTION)]) if self.recall else None
@@ -87,17 +92,18 @@ class MemoryCapability(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        """Pydantic AI's hook: replace the request's messages with the window."""
         flat = _flatten(ctx, request_context.messages)
         parameters = request_context.model_request_parameters
         window, record = await self._mirror.fit(
-            _key(flat),
+            _thread_key(flat),
             flat.entries,
-            _stored(flat.history),
+            _stored_record(flat.history),
             tools=self._specs(parameters),
             instructions=_instructions(parameters, flat),
         )
         if record is not None:
-            # Not on the response: `run_stream` stores a copy of that, made before any hook sees it.
+            # It goes on the request, since `run_stream` copies the response before a hook sees it.
             self._run(ctx).store(record, on=ctx.messages[-1])
         settings = request_context.model_settings
         if (off := _budget_off(request_context)) and has_lost_opening_thought(window):
@@ -109,11 +115,13 @@ class MemoryCapability(AbstractCapability[Any]):
     async def after_run(
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
     ) -> AgentRunResult[Any]:
-        # A later run merges neighbouring requests, which drops their metadata.
+        """Pydantic AI's hook: leave in the history's metadata what the next run will need."""
+        # A later run merges neighbouring requests and drops their metadata. If that will happen
+        # to the request that holds the compaction, copy the compaction to the message after it.
         holder, history = self._run(ctx).holder, result.all_messages()
         for before, message, after in zip(history, history[1:], history[2:], strict=False):
             if message is holder and before.kind == "request":
-                after.metadata = {**(after.metadata or {}), _KEY: _stored([message])}
+                after.metadata = {**(after.metadata or {}), _KEY: _stored_record([message])}
         if ctx.prompt is None:
             for reply in [m for m in result.new_messages() if m.kind == "response"][:1]:
                 reply.metadata = {**(reply.metadata or {}), UNPROMPTED: True}
@@ -135,8 +143,8 @@ class MemoryCapability(AbstractCapability[Any]):
         return specs
 
 
-def _flatten(ctx: RunContext[Any], history: Sequence[ModelMessage]) -> Flat:
-    return flatten(history, Run(ctx.run_id, has_prompt=ctx.prompt is not None))
+def _flatten(ctx: RunContext[Any], history: Sequence[ModelMessage]) -> FlatHistory:
+    return flatten(history, HostRun(ctx.run_id, has_prompt=ctx.prompt is not None))
 
 
 def _budget_off(request: ModelRequestContext) -> Wire:
@@ -147,22 +155,24 @@ def _budget_off(request: ModelRequestContext) -> Wire:
         off |= budget_off(settings)
         is_claude = settings.get("thinking") and "claude" in model.model_name
         if is_claude and not model.profile.get("anthropic_supports_adaptive_thinking"):
-            off["thinking"] = False  # The host would make a budget of this effort.
+            off["thinking"] = False  # Pydantic AI would turn this effort into a manual budget.
     return off
 
 
-def _key(flat: Flat) -> Hashable:
+def _thread_key(flat: FlatHistory) -> Hashable:
+    """A guess at which thread this is. A wrong guess only costs time."""
     return getattr(flat.entries[0], "timestamp", None) if flat.entries else None
 
 
-def _stored(history: Sequence[ModelMessage]) -> object:
+def _stored_record(history: Sequence[ModelMessage]) -> object:
+    """The newest compaction in the history's metadata, if any."""
     for message in reversed(history):
         if message.metadata and _KEY in message.metadata:
             return message.metadata[_KEY]
     return None
 
 
-def _instructions(parameters: ModelRequestParameters, flat: Flat) -> str:
+def _instructions(parameters: ModelRequestParameters, flat: FlatHistory) -> str:
     parts = [*(parameters.instruction_parts or ()), *(part for _, part in flat.standing)]
     texts = (getattr(part, "content", None) for part in parts)
     return "\n\n".join(dict.fromkeys(text for text in texts if isinstance(text, str)))

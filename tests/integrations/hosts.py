@@ -14,8 +14,8 @@ from pydantic_ai import messages as pai
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
+from loom.integrations._pydantic_ai_messages import flatten, read_entry
 from loom.integrations.langchain import from_langchain
-from loom.integrations.pydantic_ai_messages import flatten, read_entry
 from loom.message import System
 
 INSTRUCTIONS = "You audit ledgers."

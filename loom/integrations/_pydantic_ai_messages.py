@@ -46,10 +46,14 @@ _STANDING = (
 )
 
 
-class Flat(NamedTuple):
-    """A history as `entries`: responses, and the parts of requests.
+class FlatHistory(NamedTuple):
+    """A Pydantic AI history, split into entries that each become one Loom message.
 
-    `owners` has the index of each entry's message. `standing` parts are in every window.
+    Attributes:
+        history: The original messages.
+        entries: The responses, and the parts of the requests.
+        owners: For each entry, the index in `history` of the message that it came from.
+        standing: The parts that every window must hold, each with the index of its message.
     """
 
     history: Sequence[host.ModelMessage]
@@ -64,16 +68,16 @@ class ToolContent(NamedTuple):
     part: host.UserPromptPart
 
 
-class Run(NamedTuple):
+class HostRun(NamedTuple):
     """A run, and whether the user opened it with a prompt rather than only with approvals."""
 
     id: str | None
     has_prompt: bool
 
 
-def flatten(history: Sequence[host.ModelMessage], run: Run | None = None) -> Flat:
-    """`run` is the one in progress, whose response has yet to come."""
-    flat = Flat(history, [], [], [])
+def flatten(history: Sequence[host.ModelMessage], run: HostRun | None = None) -> FlatHistory:
+    """Split a history into entries. `run` is the run in progress, which has no response yet."""
+    flat = FlatHistory(history, [], [], [])
     for index, message in enumerate(history):
         entries: Any = message.parts if isinstance(message, host.ModelRequest) else (message,)
         added = _tool_content(history, index, run) if len(entries) > 1 else ()
@@ -86,11 +90,14 @@ def flatten(history: Sequence[host.ModelMessage], run: Run | None = None) -> Fla
     return flat
 
 
-def _tool_content(history: Sequence[host.ModelMessage], index: int, run: Run | None) -> list[int]:
-    """The ids of the prompts in a request that tools wrote.
+def _tool_content(
+    history: Sequence[host.ModelMessage], index: int, run: HostRun | None
+) -> list[int]:
+    """The ids of the user prompts in the request at `index` that were written by tools.
 
-    Those are made after a result. What the user enqueues while tools run is made before it, and a
-    prompt that opens a run comes last.
+    Pydantic AI does not mark them, so this goes by time: a tool's prompt is made after a result,
+    and one that the user enqueues while tools run is made before it. The user's prompt that opens
+    a new run is also made after the results, but it comes last in the request.
     """
     request = history[index]
     times = [p.timestamp.timestamp() for p in request.parts if isinstance(p, host.ToolReturnPart)]
@@ -100,10 +107,10 @@ def _tool_content(history: Sequence[host.ModelMessage], index: int, run: Run | N
         return added
     calling = _nearest_response(history, range(index, -1, -1))
     if answer := _nearest_response(history, range(index, len(history))):
-        run = Run(answer.run_id, UNPROMPTED not in (answer.metadata or {}))
-    own, has_prompt = run or Run(None, True)
-    goes_on = calling and calling.run_id and calling.run_id == (request.run_id or own)
-    return added[:-1] if has_prompt and not goes_on else added
+        run = HostRun(answer.run_id, UNPROMPTED not in (answer.metadata or {}))
+    run_id, has_prompt = run or HostRun(None, True)
+    same_run = calling and calling.run_id and calling.run_id == (request.run_id or run_id)
+    return added[:-1] if has_prompt and not same_run else added
 
 
 def _nearest_response(
@@ -113,12 +120,14 @@ def _nearest_response(
 
 
 def state_of(entry: Any) -> object:
+    """The parts of an entry that an edit would change, to compare with an earlier copy."""
     if isinstance(entry, host.ModelResponse):
         return [*map(vars, entry.parts)]
     return [vars(entry.part)] if type(entry) is ToolContent else vars(entry)
 
 
 def read_entry(entry: Any, id: str) -> Message:
+    """Convert one of `FlatHistory.entries` to a message with the given id."""
     match entry:
         case host.ModelResponse(usage=used):
             cached = used.cache_read_tokens, used.cache_write_tokens
@@ -165,7 +174,7 @@ def _read_input(content: object) -> list[Block]:
 
 
 def _read_output(part: host.ModelResponsePart, place: int) -> Block:
-    """Each block knows its part, so that a shortened response keeps what Loom does not read."""
+    """A block that records its part's index, so that a shortened response can reuse the part."""
     native = Native(FORMAT, {"part": place})
     match part:
         case host.TextPart():
@@ -183,7 +192,7 @@ def _read_output(part: host.ModelResponsePart, place: int) -> Block:
     return Opaque(FORMAT, {"part": place, **data})
 
 
-def write_window(window: Iterable[Shown], flat: Flat) -> list[host.ModelMessage]:
+def write_window(window: Iterable[Shown], flat: FlatHistory) -> list[host.ModelMessage]:
     """The messages to send. Those that stand whole in the window are the host's own objects."""
     written: list[host.ModelMessage] = []
     parts: list[host.ModelRequestPart] = []

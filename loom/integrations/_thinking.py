@@ -13,7 +13,10 @@ from loom.wire import Wire
 
 
 def budget_off(settings: Mapping[str, object]) -> Wire:
-    """The settings to replace, which are none without a budget. Hosts nest it under many names."""
+    """The replacements for `settings` that turn off a manual thinking budget, if it has one.
+
+    Frameworks nest the budget under many names, so this looks for it by its shape.
+    """
     off: Wire = {}
     for name, value in settings.items():
         if not isinstance(value, dict):
@@ -26,6 +29,7 @@ def budget_off(settings: Mapping[str, object]) -> Wire:
 
 
 def has_lost_opening_thought(window: Iterable[Shown]) -> bool:
+    """Whether the window ends in a tool turn that does not open with a thinking block."""
     sides = groupby((shown.message for shown in window), lambda m: type(m) is Assistant)
     turns = [
         {"role": "assistant" if is_reply else "user", "content": [*map(_outline, messages)]}
