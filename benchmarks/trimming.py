@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import tiktoken
+from attrs import evolve
 from langchain_core import messages as lc
 from langchain_core.messages.utils import count_tokens_approximately
 
@@ -78,4 +79,4 @@ def rows() -> Iterator[Row]:
         result = ToolResult((text * 3)[: megabytes * 10**6], "c")
         for counter in (ApproximateCounter(), TiktokenCounter()):
             work = f"{type(counter).__name__}, a {megabytes} MB result"
-            yield Row(work, best(lambda c=counter, r=result: c(r), 2))
+            yield Row(work, best(lambda c=counter, r=result: c(evolve(r)), 2))

@@ -2,6 +2,7 @@
 
 from loom.llm._anthropic import Anthropic
 from loom.llm._client import Client
+from loom.llm._connect import connect
 from loom.llm._errors import (
     AuthenticationError,
     BrokenReplyError,
@@ -19,7 +20,6 @@ from loom.llm._model import Model, call_model
 from loom.llm._ollama import Ollama
 from loom.llm._openai import OpenAI
 from loom.llm._openai_chat import OpenAIChat
-from loom.llm._registry import connect
 
 __all__ = [
     "Anthropic",

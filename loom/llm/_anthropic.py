@@ -4,13 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from attrs import evolve
-
 from loom.errors import ConfigError
-from loom.llm._assembly import Assembly
-from loom.llm._client import CONTINUE, Client, Options, Settings, finished, present
+from loom.llm._client import CONTINUE, Assembly, Client, Options, Settings, without_empty
 from loom.llm._errors import InvalidRequestError
-from loom.message import Assistant, Message, Opaque, StopReason, System, ToolSpec, Usage, User
+from loom.message import Assistant, Message, Opaque, StopReason, System, ToolSpec, User
 from loom.message.thinking import after_changed_prefix
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import Wire
@@ -21,17 +18,8 @@ from loom.wire.anthropic import (
     write_tool,
 )
 
-_STOPS = {
-    "end_turn": StopReason.END,
-    "stop_sequence": StopReason.END,
-    "tool_use": StopReason.TOOL_CALLS,
-    "max_tokens": StopReason.MAX_TOKENS,
-    "model_context_window_exceeded": StopReason.MAX_TOKENS,
-    "refusal": StopReason.REFUSAL,
-    "pause_turn": StopReason.PAUSE,
-}
-_REPLY_TOKENS = 8192
-_LONGEST_UNSTREAMED = 21_333
+_REPLY_TOKENS = 8192  # The API has no default for max_tokens.
+_LONGEST_UNSTREAMED = 21_333  # Anthropic expects a longer reply to be streamed.
 _MAX_BREAKPOINTS = 4
 _COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 
@@ -48,7 +36,7 @@ class _MessagesAssembly(Assembly):
             case "content_block_delta":
                 self._add_delta(self._blocks[event["index"]], event["delta"])
             case "message_start":
-                self._message = {"usage": {}, **present(**event["message"])}
+                self._message = {"usage": {}, **without_empty(**event["message"])}
                 self._blocks = dict(enumerate(self._message.get("content", ())))
             case "content_block_start":
                 block = self._blocks[event["index"]] = event["content_block"]
@@ -58,7 +46,7 @@ class _MessagesAssembly(Assembly):
                 del self._blocks[event["index"]]
             case "message_delta":
                 self._message.update(event.get("delta") or {})
-                self._message["usage"].update(present(**event.get("usage") or {}))
+                self._message["usage"].update(without_empty(**event.get("usage") or {}))
             case "message_stop":
                 self._done = True
 
@@ -90,7 +78,11 @@ class _MessagesAssembly(Assembly):
 
 
 class Anthropic(Client):
-    """A Claude model. `cache` is how long the prompt stays cached, or False."""
+    """A Claude model, behind Anthropic's Messages API.
+
+    `cache` is how long the prompt stays cached, or False for no caching. `Client` describes the
+    other arguments and the errors.
+    """
 
     provider = "anthropic"
     _default_url = "https://api.anthropic.com"
@@ -117,7 +109,7 @@ class Anthropic(Client):
 
     def _auth_headers(self, key: str) -> dict[str, str]:
         # Later versions of the API refuse temperature and top_p.
-        return {"anthropic-version": "2023-06-01", **present(**{"x-api-key": key})}
+        return {"anthropic-version": "2023-06-01", **without_empty(**{"x-api-key": key})}
 
     def _path(self, stream: bool) -> str:
         return "/v1/messages"
@@ -150,7 +142,7 @@ class Anthropic(Client):
             thinking = {"thinking": {"type": "adaptive"}, "output_config": effort}
         own_tools = [write_tool(tool) for tool in tools]
         all_tools = [*own_tools, *((settings.extra or {}).get("tools") or ())]
-        return to_anthropic_blocks(messages, all_tools) | present(
+        return to_anthropic_blocks(messages, all_tools) | without_empty(
             model=self.name,
             max_tokens=self._max_tokens,
             tools=own_tools,
@@ -177,22 +169,22 @@ class Anthropic(Client):
         return "/v1/messages/count_tokens", counted, "input_tokens"
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
-        reason, counts, usage = body.get("stop_reason") or "end_turn", body.get("usage"), None
-        if counts:
-            read = counts.get("cache_read_input_tokens") or 0
-            written = counts.get("cache_creation_input_tokens") or 0
-            total = (counts.get("input_tokens") or 0) + read + written
-            usage = Usage(total, counts.get("output_tokens") or 0, read, written)
         content = [block for block in body["content"] if block != {"type": "text", "text": ""}]
-        if reason == "schema_enforcement_failed":
-            content = []
-        message = {"role": "assistant", "content": content}
-        [reply] = from_anthropic([message], after=messages, tools=request.get("tools", ()))
-        return finished([evolve(reply, native=None)], _STOPS.get(reason, StopReason.OTHER), usage)
+        reason = body.get("stop_reason") or "end_turn"
+        response = {
+            "type": "message",
+            "role": "assistant",
+            "content": [] if reason == "schema_enforcement_failed" else content,
+            "stop_reason": reason,
+            "usage": body.get("usage"),
+        }
+        [reply] = from_anthropic([response], after=messages, tools=request.get("tools", ()))
+        assert isinstance(reply, Assistant)
+        return reply
 
 
 def _ending_with_user(messages: Sequence[Message]) -> Sequence[Message]:
-    """Recent models reject a final assistant turn, unless it is a paused one being resumed."""
+    """Add a user turn at the end if there is none, unless a paused reply is being resumed."""
     last = messages[-1]
     if isinstance(last, Assistant):
         paused = last.stop_reason is StopReason.PAUSE or isinstance(last.content[-1], Opaque)
@@ -202,9 +194,9 @@ def _ending_with_user(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _add_breakpoints(body: Wire, lifetime: str, *, ends_in_ledger: bool) -> None:
-    """Mark where this window and the last one end, and what outlasts a compaction.
+    """Put cache breakpoints after the instructions, the previous window and this window.
 
-    The last window's end is marked because the API looks only about 20 blocks back for a hit.
+    The previous window's end is marked because the API looks only about 20 blocks back for a hit.
     """
     turns = body["messages"]
     head = [

@@ -1,4 +1,4 @@
-"""What all clients share. A provider adds only its mapping."""
+"""What all clients share: options, keys, and the course of a call."""
 
 import os
 import re
@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from loom.codec import JsonObject
 from loom.errors import ConfigError
-from loom.llm._assembly import Assembly
 from loom.llm._errors import AuthenticationError, BrokenReplyError, MissingKeyError, ModelError
 from loom.llm._model import reported
-from loom.message import Assistant, Block, Message, StopReason, Text, Thinking, ToolSpec, Usage
+from loom.message import Assistant, Message, Text, Thinking, ToolSpec
 from loom.message.history import checked_messages
 from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
 from loom.wire import Wire, json_copy
@@ -32,7 +31,21 @@ CONTINUE = "Continue."
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments that every client takes. docs/models.md explains each."""
+    """The keyword arguments that every client takes. docs/models.md gives their defaults.
+
+    Attributes:
+        api_key: The key. By default it comes from the provider's environment variable.
+        base_url: The address of the server.
+        client: The httpx client to send with. The caller closes it.
+        max_tokens: The limit on the reply's length.
+        stop: Texts at which the model stops.
+        thinking: An effort such as "low" or "none", or for some providers a number of tokens.
+        extra: More request fields. Objects merge, `tools` add up, and None removes a field.
+        headers: More HTTP headers.
+        stream: Whether to stream. By default a call streams when a graph is listening.
+        timeout: Seconds of silence before giving up.
+        max_retries: How often to try again after a failure that may pass.
+    """
 
     api_key: str | None
     base_url: str | None
@@ -55,6 +68,8 @@ def _strings(value: Sequence[str]) -> list[str]:
 
 @frozen(kw_only=True)
 class Settings:
+    """The options that shape a request, checked."""
+
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -75,12 +90,48 @@ class Settings:
             raise ConfigError('thinking is an effort such as "low", or a number of tokens.')
 
 
+class Assembly(ABC):
+    """Rebuilds, from one provider's streamed events, the body that it would have sent whole."""
+
+    def __init__(self) -> None:
+        self.deltas: list[TextDelta | ThinkingDelta] = []
+        self._pieces: dict[tuple[int, str], tuple[Wire, list[str]]] = {}
+
+    @abstractmethod
+    def add(self, event: Wire) -> None:
+        """Take an event, and append to `deltas` what a listener should see of it."""
+
+    @abstractmethod
+    def body(self) -> Wire | None:
+        """Return the whole reply, or None if the stream ended before the reply did."""
+
+    def extend(self, target: Wire, key: str, piece: str) -> None:
+        """Append `piece` to `target[key]`. It takes effect at `join`, so that time stays linear."""
+        slot = (id(target), key)
+        if slot not in self._pieces:
+            self._pieces[slot] = (target, [target.get(key) or ""])
+        self._pieces[slot][1].append(piece)
+
+    def join(self) -> None:
+        """Write the texts that `extend` has collected."""
+        for (_, key), (target, pieces) in self._pieces.items():
+            target[key] = "".join(pieces)
+
+
 class Client(ABC):
-    """A model behind an HTTP API."""
+    """A model behind an HTTP API. `connect` makes one from a name.
+
+    It takes the model's name and the keywords of `Options`. A provider's class sets the class
+    variables below, and writes `_path`, `_request` and `_reply`.
+
+    Raises:
+        MissingKeyError: if the server needs a key and none is given or in the environment.
+        ConfigError: if an option is unknown, out of range, or not one that the provider has.
+    """
 
     provider: ClassVar[str]
     _default_url: ClassVar[str]
-    _url_variable: ClassVar[str]
+    _url_variable: ClassVar[str]  # The environment variable that overrides the address.
     _key_variables: ClassVar[tuple[str, ...]]
     _assembly: ClassVar[type[Assembly]]
     _key_hosts: ClassVar[tuple[str, ...]] = LOOPBACK  # Where else the environment's key may go.
@@ -96,11 +147,7 @@ class Client(ABC):
             )
         self.name = model
         given: Wire = dict(options)
-        self._http_client: httpx.AsyncClient | None = given.pop("client", None)
-        if self._http_client is not None:
-            from loom.llm._transport import check_client
-
-            check_client(self._http_client)
+        http_client = given.pop("client", None)
         base_url, key = given.pop("base_url", None), given.pop("api_key", None)
         self._base_url = self._address(
             base_url or os.environ.get(self._url_variable) or self._default_url
@@ -114,16 +161,24 @@ class Client(ABC):
         key = (self._find_key() if key is None else key).strip()
         self._has_key = bool(key or own_keys)
         self._secrets = [secret for secret in (key, *own_keys) if len(secret) >= 6]
-        self._headers = {
+        headers = {
             "content-type": "application/json",
             **self._auth_headers(key),
             **{name.lower(): value for name, value in headers.items()},
         }
-        for name, value in self._headers.items():
+        for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ConfigError(f"The key or value for the {name} header is not plain ASCII.")
         self._settings = Settings(**given)
         self._check(self._settings)
+        # httpx is slow to import. It loads here, so that a program with no client never pays for
+        # it, and a first call does not stall the event loop.
+        from loom.llm._transport import Transport
+
+        timeout, retries = self._settings.timeout, self._settings.max_retries
+        self._transport = Transport(
+            repr(self), self._base_url, headers, http_client, timeout, retries
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -131,13 +186,25 @@ class Client(ABC):
     async def invoke(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
     ) -> Assistant:
-        """The model's reply. Its tokens go to a listening graph as they come."""
+        """Send `messages` and return the model's reply, which may call `tools`.
+
+        If a graph is listening, the reply's text is streamed to it as it comes.
+
+        Raises:
+            ModelError: if the call fails, after any retries. The subclass gives the cause.
+            ConfigError: if there is no message, or a message or a tool is of the wrong type.
+        """
         return await reported(self, lambda: self._invoke(_sendable(messages, tools), tools))
 
     async def count_tokens(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
     ) -> int:
-        """The provider's own count of a request's input tokens."""
+        """Ask the provider how many input tokens this request has.
+
+        Raises:
+            ModelError: if the call fails.
+            ConfigError: if the provider has no endpoint for counting.
+        """
         path, body, key = self._count_request(self._body(_sendable(messages, tools), tools, False))
         reply = await self._send(path, body)
         with self._reading():
@@ -150,7 +217,7 @@ class Client(ABC):
         body = await self._send(self._path(stream), request, assembly)
         with self._reading():
             reply = self._reply(body, messages, request)
-        if not assembly.deltas and current_writer():
+        if not assembly.deltas and current_writer():  # An unstreamed reply is shown in one piece.
             for block in reply.content:
                 if isinstance(block, Text | Thinking) and block.text:
                     await emit(
@@ -159,11 +226,12 @@ class Client(ABC):
         return reply
 
     def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
-        return merged(self._request(messages, tools, stream), json_copy(self._settings.extra or {}))
+        return _merged(
+            self._request(messages, tools, stream), json_copy(self._settings.extra or {})
+        )
 
     async def _send(self, path: str, body: Wire | None, assembly: Assembly | None = None) -> Wire:
-        from loom.llm._transport import Transport
-
+        """POST `body`, or GET if it is None, and return the reply, streamed or not."""
         parts = assembly or self._assembly()
 
         async def listener(event: Wire) -> None:
@@ -174,12 +242,8 @@ class Client(ABC):
                 if delta.text:
                     await emit(delta)
 
-        timeout, retries = self._settings.timeout, self._settings.max_retries
-        transport = Transport(
-            repr(self), self._base_url, self._headers, self._http_client, timeout, retries
-        )
         try:
-            reply = await transport.send(path, body, listener)
+            reply = await self._transport.send(path, body, listener)
         except ModelError as error:
             self._hide_secrets(error)
             if isinstance(error, AuthenticationError) and not self._has_key:
@@ -195,6 +259,7 @@ class Client(ABC):
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turn any failure to read the server's answer into a BrokenReplyError."""
         try:
             yield
         except ModelError as error:
@@ -211,7 +276,7 @@ class Client(ABC):
             error.args = (str(error).replace(secret, "[hidden]"),)
 
     def _find_key(self) -> str:
-        """The provider's key from the environment, unless `base_url` is someone else's server."""
+        """Read the provider's key from the environment, unless the server is someone else's."""
         host = urlsplit(self._base_url).hostname
         own = filter(None, (self._default_url, os.environ.get(self._url_variable)))
         if host not in (*self._key_hosts, *(urlsplit(self._address(url)).hostname for url in own)):
@@ -228,6 +293,7 @@ class Client(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     def _address(self, url: str) -> str:
+        """Complete a base URL that the user gave."""
         return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/v1"
 
     def _streams(self) -> bool:
@@ -235,26 +301,30 @@ class Client(ABC):
         return current_writer() is not None if stream is None else stream
 
     def _check(self, settings: Settings) -> None:
+        """Raise ConfigError for settings that this provider does not have."""
         if isinstance(settings.thinking, int):
             raise ConfigError(f'{self!r} takes thinking as an effort such as "low", not a number.')
 
     def _count_request(self, body: Wire) -> tuple[str, Wire, str]:
-        """The path and body that count `body`'s tokens, and the field of the answer."""
+        """Give the path and the body that count `body`'s tokens, and the answer's field."""
         raise ConfigError(
             f"{self!r} has no endpoint that counts tokens. "
             "Use a counter from loom.message, or a reply's usage."
         )
 
     @abstractmethod
-    def _path(self, stream: bool) -> str: ...
+    def _path(self, stream: bool) -> str:
+        """Give the path of the endpoint, after the base URL."""
 
     @abstractmethod
     def _request(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
-    ) -> Wire: ...
+    ) -> Wire:
+        """Write the body of a request, without the fields of `extra`."""
 
     @abstractmethod
-    def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant: ...
+    def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
+        """Read `body`, the server's answer to `request`."""
 
 
 def _sendable(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
@@ -270,30 +340,18 @@ def _sendable(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Me
     return sendable
 
 
-def present(**fields: object) -> Wire:
-    """The fields that are set."""
+def without_empty(**fields: object) -> Wire:
+    """Make a JSON object of the fields that are neither None nor empty."""
     return {key: value for key, value in fields.items() if value not in (None, "", [], {})}
 
 
-def merged(body: Wire, extra: Wire) -> Wire:
-    """Objects merge, `tools` are added to the call's own, and None removes a field."""
+def _merged(body: Wire, extra: Wire) -> Wire:
+    """Merge `extra` into `body`. Objects merge, `tools` add up, and None removes a field."""
     for key, value in extra.items():
         if value is None:
             body.pop(key, None)
         elif isinstance(value, dict) and isinstance(body.get(key), dict):
-            body[key] = merged(body[key], value)
+            body[key] = _merged(body[key], value)
         else:
             body[key] = [*body.get(key, ()), *value] if key == "tools" else value
     return body
-
-
-def finished(read: Sequence[Message], stop: StopReason, usage: Usage | None) -> Assistant:
-    """The reply that `read` holds, if any, with the stop reason that its calls imply."""
-    message = read[0] if read else Assistant(())
-    if not isinstance(message, Assistant):
-        raise ValueError(f"the reply has the role {message.role.value}")
-    content: list[Block] = [block for part in read for block in part.content]
-    message = evolve(message, content=content, usage=usage)
-    if stop in (StopReason.END, StopReason.TOOL_CALLS):
-        stop = StopReason.TOOL_CALLS if message.tool_calls else StopReason.END
-    return evolve(message, stop_reason=stop)

@@ -1,11 +1,7 @@
-"""Which error a provider's answer means, and whether trying again can help."""
+"""Choosing the error class for what a provider answered."""
 
 import json
 import re
-import time
-from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
-from random import uniform
 
 from loom.llm._errors import (
     AuthenticationError,
@@ -15,10 +11,7 @@ from loom.llm._errors import (
     QuotaError,
     RateLimitError,
     ServerError,
-    TransportError,
 )
-
-LONGEST_WAIT = 120.0
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|number of tokens allowed"
@@ -46,9 +39,12 @@ _STATUSES = {
 
 
 def error_from(
-    source: str, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
+    source: str, body: object, status: int | None = None, retry_after: float | None = None
 ) -> ModelError:
-    """The error for a failed response's body or, with no `status`, for an event of a stream."""
+    """Make the error for a failed response's `body`, or with no `status` for a stream's event.
+
+    `source` names the client, and `retry_after` is the wait that the response's headers ask for.
+    """
     if isinstance(body, list) and body:
         body = body[0]
     details = (body.get("error") or body) if isinstance(body, dict) else body
@@ -61,11 +57,13 @@ def error_from(
     code = names[0] if names else None
     status = status or _implied_status(labels[0], " ".join(names))
     label = ", ".join(str(part) for part in (status, code) if part)
-    return _kind(status or 500, whole)(
+    if retry_after is None and (delay := _RETRY_DELAY.search(whole)):
+        retry_after = float(delay[1])
+    return _error_class(status or 500, whole)(
         f"{source} answered{f' ({label})' if label else ''}: {message}",
         status=status,
         code=code,
-        retry_after=_retry_after(headers or {}, whole),
+        retry_after=retry_after,
     )
 
 
@@ -75,7 +73,7 @@ def _implied_status(code: object, names: str) -> int | None:
     return next((status for name, status in _STATUSES.items() if name in names), None)
 
 
-def _kind(status: int, whole: str) -> type[ModelError]:
+def _error_class(status: int, whole: str) -> type[ModelError]:
     if status == 402 or _QUOTA.search(whole):
         return QuotaError
     if status == 429:
@@ -85,22 +83,3 @@ def _kind(status: int, whole: str) -> type[ModelError]:
     if _OVERFLOW.search(whole):
         return ContextOverflowError
     return ServerError if status >= 500 or status in (408, 409) else InvalidRequestError
-
-
-def _retry_after(headers: Mapping[str, str], whole: str) -> float | None:
-    for name, scale in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
-        if re.fullmatch(r"\d+(\.\d*)?", value := headers.get(name, "").strip()):
-            return float(value) * scale
-    if date := parsedate_tz(headers.get("retry-after", "")):
-        return max(0.0, mktime_tz(date) - time.time())
-    return float(delay[1]) if (delay := _RETRY_DELAY.search(whole)) else None
-
-
-def wait_before_retry(error: ModelError, attempt: int, advice: str | None) -> float | None:
-    """Seconds to wait, or None to give up. `advice` is the x-should-retry header."""
-    passing = isinstance(error, RateLimitError | ServerError | TransportError) or advice == "true"
-    if not passing or advice == "false" or isinstance(error, QuotaError | ContextOverflowError):
-        return None
-    if error.retry_after is not None:
-        return error.retry_after if error.retry_after <= LONGEST_WAIT else None
-    return min(0.5 * 2.0 ** min(attempt, 4), 8.0) * uniform(0.75, 1.0)

@@ -1,23 +1,16 @@
 """Gemini's generateContent API."""
 
+import os
 import re
 from collections.abc import Sequence
-from secrets import token_hex
 from urllib.parse import quote
 
-from loom.llm._assembly import Assembly
-from loom.llm._client import CONTINUE, Client, Settings, finished, present
-from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
+from loom.llm._client import CONTINUE, Assembly, Client, Settings, without_empty
+from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import Wire
-from loom.wire.gemini import NO_SIGNATURE, TurnReader, spelled, to_gemini
+from loom.wire.gemini import read_response, sign_calls, to_gemini
 
-_STOPS = {
-    "STOP": StopReason.END,
-    "MAX_TOKENS": StopReason.MAX_TOKENS,
-    "CONTINUATION": StopReason.MAX_TOKENS,
-}
-_REFUSAL = re.compile("SAFETY|PROHIBITED|RECITATION|BLOCKLIST|SPII|MODEL_ARMOR|LANGUAGE|JAILBREAK")
 _SIGNATURE = "thoughtSignature"
 
 
@@ -62,7 +55,7 @@ class _GeminiAssembly(Assembly):
 
 
 class Gemini(Client):
-    """A Gemini model."""
+    """A model behind Gemini's generateContent API. `Client` describes the arguments and errors."""
 
     provider = "gcp.gemini"
     _default_url = "https://generativelanguage.googleapis.com"
@@ -77,7 +70,7 @@ class Gemini(Client):
         return url if re.search(r"/v1\w*(/|$)", url) else url.rstrip("/") + "/v1beta"
 
     def _auth_headers(self, key: str) -> dict[str, str]:
-        return present(**{"x-goog-api-key": key})
+        return without_empty(**{"x-goog-api-key": key})
 
     @property
     def _resource(self) -> str:
@@ -94,7 +87,7 @@ class Gemini(Client):
         if not body["contents"] or body["contents"][-1].get("role") == "model":
             body["contents"].append({"role": "user", "parts": [{"text": CONTINUE}]})
         if not re.search(r"gemini-[12]\.", self.name):
-            _sign_steps(body["contents"])
+            sign_calls(body["contents"])
         thinking: Wire = {}
         if settings.thinking in ("none", 0):
             thinking = {"thinkingBudget": 0}
@@ -102,16 +95,16 @@ class Gemini(Client):
             key = "thinkingBudget" if isinstance(settings.thinking, int) else "thinkingLevel"
             thinking = {key: settings.thinking, "includeThoughts": True}
         declarations = [
-            present(
+            without_empty(
                 name=tool.name,
                 description=tool.description,
                 parametersJsonSchema={"type": "object", **tool.parameters},
             )
             for tool in tools
         ]
-        return body | present(
+        return body | without_empty(
             tools=[{"functionDeclarations": declarations}] if tools else None,
-            generationConfig=present(
+            generationConfig=without_empty(
                 maxOutputTokens=settings.max_tokens,
                 temperature=settings.temperature,
                 topP=settings.top_p,
@@ -128,34 +121,4 @@ class Gemini(Client):
         return f"/{quote(self._resource)}:countTokens", body, "totalTokens"
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
-        counts, usage = body.get("usageMetadata") or {}, None
-        if any(key.endswith("Count") for key in counts):
-            usage = Usage(
-                counts.get("promptTokenCount", 0),
-                counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0),
-                counts.get("cachedContentTokenCount", 0),
-            )
-        if body.get("promptFeedback", {}).get("blockReason"):
-            return finished([], StopReason.REFUSAL, usage)
-        if usage and not body.get("candidates"):
-            return finished([], StopReason.OTHER, usage)
-        candidate = body["candidates"][0]
-        reason = candidate.get("finishReason") or "STOP"
-        stop = StopReason.REFUSAL if _REFUSAL.search(reason) else _STOPS.get(reason)
-        parts = (candidate.get("content") or {}).get("parts") or ()
-        content = {
-            "role": "model",
-            "parts": [p for p in parts if p != {"text": ""} and p.keys() - {_SIGNATURE}],
-        }
-        turn = TurnReader(f"call_{token_hex(6)}").turn(content)
-        blocks = [piece for piece in turn.pieces if not isinstance(piece, Message)]
-        return finished([Assistant(blocks)], stop or StopReason.OTHER, usage)
-
-
-def _sign_steps(contents: list[Wire]) -> None:
-    """Older Gemini models' calls have no signature, which the newer ones insist on."""
-    for content in contents:
-        if content.get("role") == "model":
-            first = next((part for part in content["parts"] if spelled(part, "functionCall")), None)
-            if first and not spelled(first, _SIGNATURE):
-                first[_SIGNATURE] = NO_SIGNATURE
+        return read_response(body, id_stem=f"call_{os.urandom(6).hex()}")

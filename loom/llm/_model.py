@@ -10,9 +10,12 @@ from loom.stream import ModelFinished, ModelStarted, current_writer, emit
 
 
 class Model(Protocol):
+    """Anything that can answer a history: one of Loom's clients, or a class of your own."""
+
     async def invoke(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
-    ) -> Assistant: ...
+    ) -> Assistant:
+        """Return the reply to `messages`, which may call `tools`. A failure is a ModelError."""
 
 
 _reporting: ContextVar[bool] = ContextVar("loom_reporting_model_call", default=False)
@@ -21,9 +24,10 @@ _reporting: ContextVar[bool] = ContextVar("loom_reporting_model_call", default=F
 async def call_model(
     model: Model, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()
 ) -> Assistant:
-    """Invoke any model, with its two events and its span.
+    """Invoke any model, emitting `ModelStarted` and `ModelFinished` inside a tracing span.
 
-    They carry the model's `name` and `provider` attributes, where it has them.
+    Loom's clients do this themselves, and are not reported twice. The events and the span carry
+    the model's `name` and `provider` attributes, if it has them. Its errors pass through.
     """
     if tracing.tracer is None and current_writer() is None:
         return await model.invoke(messages, tools=tools)

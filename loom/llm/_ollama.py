@@ -8,7 +8,7 @@ from attrs import evolve
 
 from loom.llm._client import LOOPBACK
 from loom.llm._errors import ContextOverflowError, ModelError
-from loom.llm._openai_chat import OpenAIChat, function_of
+from loom.llm._openai_chat import OpenAIChat
 from loom.message import (
     ApproximateCounter,
     Assistant,
@@ -20,15 +20,19 @@ from loom.message import (
     User,
 )
 from loom.message.clip import compact_json
+from loom.wire.openai_chat import write_function
 
-_SMALLEST_WINDOW = 2048
+_SMALLEST_LIMIT = 2048
 _LEAST, _MOST = 0.4, 1.3  # What a model's own count can be, as a share of the estimate.
 _TEMPLATE_TOKENS = 2  # Chat templates frame a message with about five, and the estimate has three.
 _estimate = ApproximateCounter()
 
 
 class Ollama(OpenAIChat):
-    """A model served by Ollama. A prompt that it did not read whole is a ContextOverflowError."""
+    """A model served by Ollama. `Client` describes the arguments and errors.
+
+    If Ollama did not read the whole prompt, `invoke` raises ContextOverflowError.
+    """
 
     provider = "ollama"
     _default_url = "http://localhost:11434"
@@ -49,11 +53,11 @@ class Ollama(OpenAIChat):
         reply = await super()._invoke(messages, tools)
         read = reply.usage.input_tokens if reply.usage else 0
         sizes = [_size(message) for message in messages]
-        size = sum(sizes) + sum(_size(User(compact_json(function_of(tool)))) for tool in tools)
-        if not read or size * _MOST < _SMALLEST_WINDOW:
+        size = sum(sizes) + sum(_size(User(compact_json(write_function(tool)))) for tool in tools)
+        if not read or size * _MOST < _SMALLEST_LIMIT:
             return reply
         older = [s for s, m in zip(sizes[:-1], messages, strict=False) if type(m) is not System]
-        if read < size * _LEAST or _was_cut(read, size, older, await self._window()):
+        if read < size * _LEAST or _was_cut(read, size, older, await self._context_length()):
             raise ContextOverflowError(
                 f"{self!r} read {read} tokens of a prompt of about {size}, which fills its "
                 "context window. Ollama drops what does not fit without a word. Lower the budget, "
@@ -61,8 +65,8 @@ class Ollama(OpenAIChat):
             )
         return reply
 
-    async def _window(self) -> int | None:
-        """The context length that the model is loaded with, where the server tells."""
+    async def _context_length(self) -> int | None:
+        """Ask for the context length that the model is loaded with. None if it is not given."""
         try:
             loaded = (await self._send("/api/ps", None))["models"]
             names = (self.name, f"{self.name}:latest")
@@ -71,20 +75,28 @@ class Ollama(OpenAIChat):
             return None
 
 
-def _was_cut(read: int, size: int, older: list[int], window: int | None) -> bool:
-    """Whether to doubt a prompt. Ollama drops whole messages, oldest first, and then tokens."""
-    if window is None:  # Its default windows are powers of two.
-        return size / _MOST > max(1 << (read - 1).bit_length(), _SMALLEST_WINDOW)
-    if max(size, read + 1) > window:
+def _was_cut(read: int, size: int, older: list[int], limit: int | None) -> bool:
+    """Judge whether Ollama cut a prompt. It drops whole messages, oldest first, and then tokens.
+
+    Args:
+        read: The tokens that the server says it read.
+        size: The estimate of the whole prompt.
+        older: The estimate of each message that could have been dropped, oldest first.
+        limit: The model's context length, if it is known.
+    """
+    if limit is None:  # Its default limits are powers of two.
+        return size / _MOST > max(1 << (read - 1).bit_length(), _SMALLEST_LIMIT)
+    if max(size, read + 1) > limit:
         return True
-    # Some first messages may be missing if the estimate has room for them and the window has not.
+    # The oldest messages may be missing if the estimate allows for that, and the newest of them
+    # would not have fitted.
     return any(
-        read + dropped <= size * _MOST and read + last * _MOST > window
+        read + dropped <= size * _MOST and read + last * _MOST > limit
         for last, dropped in zip(older, accumulate(older), strict=True)
     )
 
 
 def _size(message: Message) -> int:
-    """An estimate from what every model's template includes: text and calls."""
+    """Estimate a message from what every model's template includes: text and calls."""
     content = [block for block in message.content if isinstance(block, Text | ToolCall)]
     return _estimate(evolve(message, content=content)) + _TEMPLATE_TOKENS

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from attrs import evolve
 
 from loom.errors import ConfigError
-from loom.llm._assembly import Assembly
-from loom.llm._client import Client, Settings, finished, present
+from loom.llm._client import Assembly, Client, Settings, without_empty
 from loom.llm._failures import error_from
-from loom.llm._openai_chat import function_of, read_usage
 from loom.message import Assistant, Block, Message, StopReason, Thinking, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import Wire, hints_of
-from loom.wire.openai_responses import FORMAT, from_openai_responses, to_openai_responses
+from loom.wire.openai_chat import write_function
+from loom.wire.openai_responses import FORMAT, read_response, to_openai_responses
 
 _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "response.output_text.delta": TextDelta,
@@ -20,7 +19,6 @@ _DELTAS: dict[str, type[TextDelta | ThinkingDelta]] = {
     "response.reasoning_summary_text.delta": ThinkingDelta,
     "response.reasoning_text.delta": ThinkingDelta,
 }
-_INCOMPLETE = {"max_output_tokens": StopReason.MAX_TOKENS, "content_filter": StopReason.REFUSAL}
 _COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "reasoning", "text")
 
 
@@ -47,7 +45,7 @@ class _ResponsesAssembly(Assembly):
 
 
 class OpenAI(Client):
-    """A model behind the Responses API."""
+    """A model behind OpenAI's Responses API. `Client` describes the arguments and errors."""
 
     provider = "openai"
     _default_url = "https://api.openai.com/v1"
@@ -73,16 +71,16 @@ class OpenAI(Client):
         for item in items:
             if item.get("role") == "assistant":
                 item.setdefault("type", "message")  # Optional for OpenAI, but not for llama.cpp.
-        return present(
+        return without_empty(
             model=self.name,
             input=items,
             # Strict mode, the API's default, would make every optional argument required.
-            tools=[{"type": "function", **function_of(tool), "strict": False} for tool in tools],
+            tools=[{"type": "function", **write_function(tool), "strict": False} for tool in tools],
             store=False,
             max_output_tokens=settings.max_tokens,
             temperature=settings.temperature,
             top_p=settings.top_p,
-            reasoning=present(effort=settings.thinking),
+            reasoning=without_empty(effort=settings.thinking),
             stream=stream,
         )
 
@@ -91,26 +89,17 @@ class OpenAI(Client):
         return "/responses/input_tokens", counted, "input_tokens"
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
-        status = body.get("status") or "completed"
-        if status == "failed":
+        if body.get("status") == "failed":
             raise error_from(repr(self), body.get("error") or "the response failed")
-        output = body["output"]
-        usage = read_usage(body.get("usage"), "input_tokens", "output_tokens")
-        parts = (part for item in output for part in item.get("content") or ())
-        if status != "completed":
-            reason = (body.get("incomplete_details") or {}).get("reason", "")
-            stop = _INCOMPLETE.get(reason, StopReason.OTHER)
-        elif any(isinstance(part, dict) and part.get("type") == "refusal" for part in parts):
-            stop = StopReason.REFUSAL
-        elif usage and usage.output_tokens == request.get("max_output_tokens"):
-            stop = StopReason.MAX_TOKENS  # llama.cpp calls a cut-off reply completed.
-        else:
-            stop = StopReason.END
-        return finished(from_openai_responses(output), stop, usage)
+        reply = read_response(body)
+        at_limit = reply.usage and reply.usage.output_tokens == request.get("max_output_tokens")
+        if at_limit and reply.stop_reason in (StopReason.END, StopReason.TOOL_CALLS):
+            return evolve(reply, stop_reason=StopReason.MAX_TOKENS)  # llama.cpp says "completed".
+        return reply
 
 
 def _without_stored_reasoning(message: Message) -> Message:
-    """Reasoning that is only an id would be looked up on the server, which has kept nothing."""
+    """Drop reasoning that is only an id. The server has stored nothing to look it up in."""
     for block in message.content:
         if _is_only_an_id(block):
             return evolve(message, content=[b for b in message.content if not _is_only_an_id(b)])

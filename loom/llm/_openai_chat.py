@@ -1,28 +1,24 @@
 """OpenAI's Chat Completions API, and the many servers that copy it."""
 
+import os
 import re
 from collections.abc import Sequence
-from secrets import token_hex
+from hashlib import sha256
 from typing import ClassVar
 
-from loom.llm._assembly import Assembly
-from loom.llm._chat_templates import for_chat_templates, for_mistral
-from loom.llm._client import Client, finished, present
+from loom.llm._client import Assembly, Client, without_empty
 from loom.llm._failures import error_from
-from loom.message import Assistant, Message, StopReason, ToolSpec, Usage
+from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
-from loom.wire import Wire
-from loom.wire.openai_chat import REASONING_FIELDS, from_openai, to_openai
+from loom.wire import OPENING, Wire
+from loom.wire.openai_chat import (
+    NOTE_NAMES,
+    REASONING_FIELDS,
+    read_completion,
+    to_openai,
+    write_function,
+)
 
-_STOPS = {
-    "stop": StopReason.END,
-    "eos": StopReason.END,
-    "tool_calls": StopReason.TOOL_CALLS,
-    "function_call": StopReason.TOOL_CALLS,
-    "length": StopReason.MAX_TOKENS,
-    "model_length": StopReason.MAX_TOKENS,
-    "content_filter": StopReason.REFUSAL,
-}
 _REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
 _MISTRAL_MODEL = re.compile(r"mi[sx]tral|(code|dev|magi|mini)stral|pixtral", re.IGNORECASE)
 
@@ -108,7 +104,10 @@ class _ChatAssembly(Assembly):
 
 
 class OpenAIChat(Client):
-    """A model behind Chat Completions: OpenAI's or, with `base_url`, a compatible server's."""
+    """A model behind Chat Completions: OpenAI's, or with `base_url` any compatible server's.
+
+    `Client` describes the arguments and errors.
+    """
 
     provider = "openai"
     _default_url = "https://api.openai.com/v1"
@@ -124,17 +123,20 @@ class OpenAIChat(Client):
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
     ) -> Wire:
         settings, sent = self._settings, to_openai(messages)
+        for message in sent:
+            if message["role"] == "user" and str(message.get("name")) in NOTE_NAMES:
+                del message["name"]  # Only Loom reads this mark, and some servers refuse the field.
         is_openai = self.provider == "openai" and (
             self._is_official or _REASONING_MODEL.match(self.name)
         )
         if not is_openai:
-            sent = for_chat_templates(sent)
+            sent = _for_chat_templates(sent)
         if _MISTRAL_MODEL.search(self.name):
-            sent = for_mistral(sent)
-        return present(
+            sent = _for_mistral(sent)
+        return without_empty(
             model=self.name,
             messages=sent,
-            tools=[{"type": "function", "function": function_of(tool)} for tool in tools],
+            tools=[{"type": "function", "function": write_function(tool)} for tool in tools],
             temperature=settings.temperature,
             top_p=settings.top_p,
             stop=settings.stop,
@@ -148,32 +150,54 @@ class OpenAIChat(Client):
         choice = body["choices"][0]
         if choice.get("finish_reason") == "error":
             raise error_from(repr(self), choice.get("error") or "the reply failed part-way")
-        message: Wire = {"content": None, **present(**choice["message"]), "role": "assistant"}
         taken = {None, ""}  # Some servers give no ids, or one id to every call.
-        for call in message.get("tool_calls", ()):
+        for call in choice["message"].get("tool_calls") or ():
             call.pop("index", None)
             if call.get("id") in taken:
-                call["id"] = f"call_{token_hex(8)}"
+                call["id"] = f"call_{os.urandom(8).hex()}"
             taken.add(call["id"])
-        stop = _STOPS.get(choice.get("finish_reason") or "stop", StopReason.OTHER)
-        if message.get("refusal"):
-            stop = StopReason.REFUSAL
-        usage = read_usage(body.get("usage"), "prompt_tokens", "completion_tokens")
-        return finished(from_openai([message]), stop, usage)
+        return read_completion(body)
 
 
-def function_of(tool: ToolSpec) -> Wire:
-    parameters = {"type": "object", **tool.parameters}
-    return present(name=tool.name, description=tool.description, parameters=parameters)
+def _for_chat_templates(messages: list[Wire]) -> list[Wire]:
+    """Reshape messages for open models' templates.
+
+    Many of those want one system message, first, and then turns that alternate from the user's.
+    """
+    sent: list[Wire] = []
+    for message in messages:
+        last = sent[-1] if sent else {}
+        is_first = last.get("role", "system") == "system"
+        if message["role"] in ("system", "developer"):
+            message = {**message, "role": "system" if is_first else "user"}
+        elif is_first and message["role"] == "assistant":
+            sent.append({"role": "user", "content": OPENING})
+        is_repeat = message["role"] == last.get("role") and message["role"] != "tool"
+        if is_repeat and not last.get("tool_calls"):
+            content = _joined(last.get("content"), message.get("content"))
+            sent[-1] = {**last, **message, "content": content}
+        else:
+            sent.append(message)
+    return sent
 
 
-def read_usage(usage: Wire | None, input: str, output: str) -> Usage | None:
-    if not usage:
-        return None
-    cache = usage.get(f"{input}_details") or {}
-    return Usage(
-        input_tokens=usage.get(input) or 0,
-        output_tokens=usage.get(output) or 0,
-        cache_read_tokens=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
-        cache_write_tokens=cache.get("cache_write_tokens") or 0,
-    )
+def _joined(*contents: str | list[Wire] | None) -> str | list[Wire]:
+    given = [content for content in contents if content]
+    if all(isinstance(content, str) for content in given):
+        return "\n\n".join(map(str, given))
+    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in given)
+    return [part for parts in lists for part in parts]
+
+
+def _for_mistral(messages: list[Wire]) -> list[Wire]:
+    """Reshape messages for Mistral: ids of nine characters, and no user turn after a result."""
+    sent: list[Wire] = []
+    for message in messages:
+        if message["role"] == "user" and sent and sent[-1]["role"] == "tool":
+            sent.append({"role": "assistant", "content": "Noted."})
+        sent.append(message)
+        for holder in (message, *(message.get("tool_calls") or ())):
+            key = "tool_call_id" if holder is message else "id"
+            if key in holder and not re.fullmatch(r"[a-zA-Z0-9]{9}", holder[key]):
+                holder[key] = sha256(holder[key].encode(errors="replace")).hexdigest()[:9]
+    return sent

@@ -1,9 +1,13 @@
 """HTTP for every provider: one request, its retries, and a reply that may be a stream."""
 
 import json
+import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache
+from random import uniform
 from ssl import SSLContext
 from typing import TypeAlias
 
@@ -14,8 +18,16 @@ from httpx_sse import EventSource
 from pydantic_core import PydanticSerializationError, to_json
 
 from loom.errors import ConfigError
-from loom.llm._errors import BrokenReplyError, ModelError, TransportError
-from loom.llm._failures import error_from, wait_before_retry
+from loom.llm._errors import (
+    BrokenReplyError,
+    ContextOverflowError,
+    ModelError,
+    QuotaError,
+    RateLimitError,
+    ServerError,
+    TransportError,
+)
+from loom.llm._failures import error_from
 from loom.message.clip import compact_json
 from loom.wire import Wire
 
@@ -25,20 +37,16 @@ END_OF_STREAM: Wire = {}
 """The event that stands for OpenAI's `[DONE]`."""
 
 _HTTPX_DEFAULT = httpx.Timeout(5.0)
-_TAIL_BYTES = 16_384
+_LONGEST_WAIT = 120.0  # If a server asks for more seconds than this, the error is raised at once.
+_TAIL_BYTES = 16_384  # How much of a stream's end is kept, to look for a trailing error.
 
 
 def encoded(body: Wire) -> bytes:
+    """Serialize a request's body."""
     try:
         return to_json(body, inf_nan_mode="null")
     except PydanticSerializationError:  # A lone surrogate, which no provider accepts.
         return compact_json(body).encode(errors="replace")
-
-
-def check_client(client: object) -> None:
-    if not isinstance(client, httpx.AsyncClient):
-        kind = f"{type(client).__module__}.{type(client).__name__}"
-        raise ConfigError(f"client must be an httpx.AsyncClient, not a {kind}.")
 
 
 @cache
@@ -47,13 +55,43 @@ def _trust_store() -> SSLContext:
 
 
 @frozen
+class _Failure:
+    """A failed attempt, with the server's x-should-retry header if it sent one."""
+
+    error: ModelError
+    should_retry: str | None = None
+
+    def wait(self, attempt: int) -> float | None:
+        """Give the seconds to wait before the next attempt, or None if it cannot help."""
+        error = self.error
+        if self.should_retry == "false" or isinstance(error, QuotaError | ContextOverflowError):
+            return None
+        may_pass = isinstance(error, RateLimitError | ServerError | TransportError)
+        if not may_pass and self.should_retry != "true":
+            return None
+        if error.retry_after is not None:
+            return error.retry_after if error.retry_after <= _LONGEST_WAIT else None
+        return min(0.5 * 2.0 ** min(attempt, 4), 8.0) * uniform(0.75, 1.0)
+
+
+@frozen
 class Transport:
+    """Sends one client's requests. `source` names that client in errors."""
+
     source: str
     base_url: str = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
     client: httpx.AsyncClient | None
     timeout: float | None
     max_retries: int
+
+    def __attrs_post_init__(self) -> None:
+        if self.client is None:
+            # This loads the certificates and the rest of httpx now, and opens no connection.
+            httpx.AsyncHTTPTransport(verify=_trust_store())
+        elif not isinstance(self.client, httpx.AsyncClient):
+            kind = f"{type(self.client).__module__}.{type(self.client).__name__}"
+            raise ConfigError(f"client must be an httpx.AsyncClient, not a {kind}.")
 
     async def send(self, path: str, body: Wire | None, listener: Listener) -> Wire | None:
         """POST `body`, or GET. Returns a JSON reply, or None after a stream went to `listener`."""
@@ -62,12 +100,11 @@ class Transport:
             attempt = 0
             while True:
                 outcome = await self._attempt(client, path, content, listener)
-                if not isinstance(outcome, tuple):
+                if not isinstance(outcome, _Failure):
                     return outcome
-                failure, advice = outcome
-                wait = wait_before_retry(failure, attempt, advice)
+                wait = outcome.wait(attempt)
                 if wait is None or attempt >= self.max_retries:
-                    raise failure
+                    raise outcome.error
                 await anyio.sleep(wait)
                 attempt += 1
 
@@ -79,8 +116,8 @@ class Transport:
 
     async def _attempt(
         self, client: httpx.AsyncClient, path: str, content: bytes | None, listener: Listener
-    ) -> Wire | tuple[ModelError, str | None] | None:
-        """Failures that might be retried are returned. Those inside a stream are raised."""
+    ) -> Wire | _Failure | None:
+        """Send the request once. A failure inside a stream is raised: it cannot be retried."""
         timeout = client.timeout
         if self.timeout is not None or timeout == _HTTPX_DEFAULT:
             timeout = httpx.Timeout(self.timeout or 600.0, connect=min(self.timeout or 5.0, 5.0))
@@ -100,15 +137,17 @@ class Transport:
                 await response.aread()
         except httpx.RequestError as error:
             host = httpx.URL(url).netloc.decode()
-            return TransportError(f"{self.source}: no answer from {host}: {_why(error)}"), None
+            return _Failure(TransportError(f"{self.source}: no answer from {host}: {_why(error)}"))
         body: object = response.text[:2000] or response.reason_phrase
         with suppress(ValueError, RecursionError):
             body = response.json()
-        failure = error_from(self.source, body, response.status_code, response.headers)
-        return failure, response.headers.get("x-should-retry")
+        failure = error_from(
+            self.source, body, response.status_code, _retry_after(response.headers)
+        )
+        return _Failure(failure, response.headers.get("x-should-retry"))
 
     async def _read(self, response: httpx.Response, listener: Listener) -> Wire | None:
-        """Servers do not always answer in the form asked for, so the first byte decides."""
+        """Read JSON or a stream. Servers do not always send the one that was asked for."""
         chunks = response.aiter_bytes()
         head = b""
         while not head and (chunk := await anext(chunks, None)) is not None:
@@ -136,6 +175,7 @@ class Transport:
                 yield chunk
             yield b"\n\n"
 
+        # httpx-sse insists on this content type, which not every server sends.
         labelled = httpx.Response(
             200, headers={"content-type": "text/event-stream"}, content=body()
         )
@@ -172,6 +212,14 @@ class Transport:
         if data.get("error") or data.get("type") == "error":
             raise error_from(self.source, data)
         return data
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    for name, scale in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
+        if re.fullmatch(r"\d+(\.\d*)?", value := headers.get(name, "").strip()):
+            return float(value) * scale
+    date = parsedate_tz(headers.get("retry-after", ""))
+    return max(0.0, mktime_tz(date) - time.time()) if date else None
 
 
 def _why(error: Exception) -> str:

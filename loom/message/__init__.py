@@ -1,4 +1,4 @@
-"""Messages, token counters, trimming and the providers' wire formats."""
+"""Messages, token counters, trimming, and the converters for the providers' formats."""
 
 from loom.message._errors import (
     BudgetError,
@@ -16,6 +16,7 @@ from loom.message._messages import (
     Media,
     Message,
     Native,
+    Note,
     Opaque,
     Role,
     StopReason,
@@ -31,6 +32,8 @@ from loom.message._messages import (
 from loom.message._trimming import TrimConfig, TrimStrategy, trim_messages
 from loom.message.counting import ApproximateCounter, TiktokenCounter, TokenCounter, count_tokens
 from loom.message.history import repair, validate
+
+# These come last, because the converters import the names above.
 from loom.wire.anthropic import allows_thinking_budget, from_anthropic, to_anthropic
 from loom.wire.gemini import from_gemini, to_gemini
 from loom.wire.openai_chat import from_openai, to_openai
@@ -48,6 +51,7 @@ __all__ = [
     "Media",
     "Message",
     "Native",
+    "Note",
     "Opaque",
     "Problem",
     "Role",

@@ -9,7 +9,7 @@ from loom.errors import LoomError
 
 @frozen
 class Problem:
-    """One reason for a provider to reject a history."""
+    """One reason for a provider to reject a history, and the index of the message at fault."""
 
     index: int
     reason: str
@@ -19,6 +19,8 @@ class Problem:
 
 
 class InvalidHistoryError(LoomError):
+    """Providers would reject a history. `problems` lists every reason, in order."""
+
     def __init__(self, problems: Sequence[Problem]) -> None:
         super().__init__(tuple(problems))
         self.problems = tuple(problems)
@@ -29,7 +31,10 @@ class InvalidHistoryError(LoomError):
 
 
 class BudgetError(LoomError):
-    """What a window must hold is larger than its budget. `sizes` has the tokens of each part."""
+    """What a window must hold is larger than its budget.
+
+    `sizes` gives the tokens of each part that must stay, and `needed` is their sum.
+    """
 
     def __init__(self, budget: int, sizes: dict[str, int], advice: str) -> None:
         super().__init__(budget, sizes, advice)
@@ -46,7 +51,7 @@ class BudgetError(LoomError):
 
 
 class WireFormatError(LoomError, ValueError):
-    """Data is not in the wire format that it was given as."""
+    """A converter was given data that is not in its provider's format."""
 
 
 class VocabularyError(LoomError):

@@ -8,13 +8,13 @@ from attrs import frozen
 
 from loom.errors import ConfigError
 from loom.message._errors import BudgetError
-from loom.message._messages import Assistant, Message, Role
+from loom.message._messages import Assistant, Message, Role, User
 from loom.message.clip import TextSplitter, clip, clip_together
 from loom.message.counting import DEFAULT_COUNTER, TokenCounter, count_tokens
 from loom.message.history import (
     Unit,
+    checked_messages,
     exchange_start,
-    find_held,
     find_request,
     instructions_end,
     mend,
@@ -25,6 +25,8 @@ from loom.message.thinking import after_changed_prefix
 
 
 class TrimStrategy(StrEnum):
+    """Which end of a history a trim keeps: the oldest messages (FIRST) or the newest (LAST)."""
+
     FIRST = "first"
     LAST = "last"
 
@@ -36,10 +38,14 @@ class TrimConfig:
     Attributes:
         strategy: Keep the newest messages, or the oldest.
         include_system: With LAST, always keep the system messages that open the history.
-        start_on: With LAST, the role that the kept stretch opens with. None allows any.
+        start_on: With LAST, the role that the recent messages start with. None allows any.
         end_on: Leave out whatever follows the last message of this role.
         allow_partial: Clip the newest exchange if it is too large, and the message at the cut.
+        token_counter: Measures each message, in the unit of the budget.
         text_splitter: Splits a text into the pieces that clipping keeps whole.
+
+    Raises:
+        ConfigError: if an option is out of range, or contradicts another.
     """
 
     strategy: TrimStrategy = TrimStrategy.LAST
@@ -69,15 +75,18 @@ _DEFAULTS = TrimConfig()
 def trim_messages(
     history: Sequence[Message], budget: int, config: TrimConfig | None = None
 ) -> tuple[Message, ...]:
-    """A valid window on `history` of at most `budget` tokens.
+    """Choose the messages of `history` that fit in `budget` tokens, as a window that is valid.
+
+    By default the window holds the instructions, the pins, any summary, the current request and
+    the newest exchange, and then as many of the most recent messages as fit.
 
     Raises:
         BudgetError: with LAST, if the instructions, the pins, the current request and the newest
             exchange do not fit together.
+        ConfigError: if `history` holds anything but Loom's messages.
     """
     config = config or _DEFAULTS
-    if not isinstance(history, list | tuple):
-        history = tuple(history)
+    history = checked_messages(history)
     if config.strategy == TrimStrategy.FIRST:
         return _keep_first(history, budget, config)
     if config.end_on:
@@ -93,7 +102,7 @@ def _keep_first(history: Sequence[Message], budget: int, config: TrimConfig) -> 
     for _, unit in reversed(list(units_newest_first(history))):
         size = count_tokens(unit, counter)
         if size > budget:
-            kept.append(_partial(unit, budget, config))
+            kept.append(_clip_at_cut(unit, budget, config))
             break
         kept.append(unit)
         budget -= size
@@ -106,7 +115,7 @@ def _keep_last(history: Sequence[Message], budget: int, config: TrimConfig) -> t
     counter = config.token_counter
     first = instructions_end(history) if config.include_system else 0
     request = find_request(history)
-    kept = _held_units(history, first)
+    kept = _pinned_units(history, first)  # The units that must stay, by the index of their start.
     sizes = {
         "instructions": count_tokens(history[:first], counter),
         "pins and summary": count_tokens(chain.from_iterable(kept.values()), counter),
@@ -128,32 +137,41 @@ def _keep_last(history: Sequence[Message], budget: int, config: TrimConfig) -> t
             advice += ", or set allow_partial=True to clip the newest exchange"
         raise BudgetError(budget, sizes, advice + ".")
 
-    stretch: list[Unit] = [newest] if newest else []
-    cut = False
+    recent: list[Unit] = [newest] if newest else []
+    cut = False  # Whether anything was left out, which invalidates the thinking after it.
     for start, unit in units:
         if start not in kept:
             size = count_tokens(unit, counter)
             if cut := size > room:
-                if part := _partial(unit, room, config):
-                    stretch.append((start, part))
+                if part := _clip_at_cut(unit, room, config):
+                    recent.append((start, part))
                 break
             room -= size
-        stretch.append((start, unit))
+        recent.append((start, unit))
 
     if config.start_on and request is not None:
-        while stretch[-1][0] < request and stretch[-1][1][0].role != config.start_on:
-            cut |= stretch.pop()[0] not in kept
-    kept = dict(stretch) | kept
+        # Drop the oldest of them until one has the right role, but never go past the request.
+        for start, unit in recent[::-1]:
+            if start >= request or unit[0].role == config.start_on:
+                break
+            recent.pop()
+            cut = cut or start not in kept
+    kept = dict(recent) | kept
     body = [message for start in sorted(kept) for message in kept[start]]
     if cut:
         body = [after_changed_prefix(message, trust_fingerprints=True) for message in body]
     return (*history[:first], *body)
 
 
-def _held_units(history: Sequence[Message], first: int) -> dict[int, tuple[Message, ...]]:
-    """The units from `first` on that hold a pin or a summary, by where they start."""
+def _pinned_units(history: Sequence[Message], first: int) -> dict[int, tuple[Message, ...]]:
+    """Find the units from `first` on that hold a pin, a summary or a digest."""
+    pinned = [
+        index
+        for index, message in enumerate(history)
+        if message.pinned or (type(message) is User and message.note in ("summary", "digest"))
+    ]
     units = {}
-    for index in find_held(history):
+    for index in pinned:
         start = exchange_start(history, index)
         if start >= first and start not in units:
             end = unit_end(history, start)
@@ -168,8 +186,8 @@ def _fit_newest(unit: tuple[Message, ...], room: int, config: TrimConfig) -> tup
     return clip_together(unit, room, counter, splitter=config.text_splitter) or unit
 
 
-def _partial(unit: tuple[Message, ...], room: int, config: TrimConfig) -> tuple[Message, ...]:
-    """The part of a lone message that is next to the kept ones, where the options allow it."""
+def _clip_at_cut(unit: tuple[Message, ...], room: int, config: TrimConfig) -> tuple[Message, ...]:
+    """Clip the first message that did not fit, keeping the side that adjoins the window."""
     head = unit[0]
     if not config.allow_partial or (type(head) is Assistant and head.tool_calls):
         return ()

@@ -1,10 +1,12 @@
-"""Shortening messages that are too large, with a visible mark."""
+"""Messages as text, and shortening the ones that are too large, with a visible mark."""
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import cache, partial
 from typing import Literal, TypeAlias
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from loom.codec import JsonObject
 from loom.message._messages import (
@@ -19,7 +21,7 @@ from loom.message._messages import (
     brief,
     compact_json,
 )
-from loom.message.counting import TokenCounter, count_tokens
+from loom.message.counting import TokenCounter
 
 __all__ = [
     "Side",
@@ -33,11 +35,22 @@ __all__ = [
 ]
 
 TextSplitter: TypeAlias = Callable[[str], Sequence[str]]
+"""A function that splits a text into the pieces that clipping must keep whole."""
+
 Side: TypeAlias = Literal["start", "end", "both"]
+"""The part of a text that clipping keeps."""
+
+_SHORT_ARGUMENT = 200  # Arguments of up to this many characters are never cut.
+# Where a text may be cut, best first, and the share of the kept text that may be lost to get there.
+_BREAKS = (
+    (re.compile(r"\n"), 0.2),
+    (re.compile(r"""\n|[.!?؟।۔።]["'”’»)\]]{0,3}\s|[。！？][」』”’）]{0,3}"""), 0.5),
+    (re.compile(r"\s"), 0.2),
+)
 
 
 def block_text(block: Block) -> str:
-    """A block as a reader would see it. Media is named, and thinking stays private."""
+    """Show a block as text. A file is shown by its name, and thinking is left out."""
     if isinstance(block, Text):
         return block.text
     if isinstance(block, ToolCall):
@@ -53,7 +66,7 @@ def block_text(block: Block) -> str:
 
 
 def full_text(message: Message) -> str:
-    """All that a message says, its calls included."""
+    """Show a whole message as text, its calls included, with each block on a new line."""
     content = message.content
     if len(content) == 1 and type(content[0]) is Text:
         return content[0].text
@@ -69,25 +82,34 @@ def clip(
     splitter: TextSplitter | None = None,
     reference: str = "",
 ) -> Message | None:
-    """As much of `message` as fits in `tokens`, or None if not even the mark does."""
-    if count_tokens((message,), counter) <= tokens:
+    """Shorten `message` to at most `tokens`. Returns None if not even the mark of the cut fits.
+
+    Args:
+        keep: The part of each text that stays. "both" keeps the start and a shorter end.
+        splitter: Gives the pieces to keep whole. Without it, a text is cut at the end of a line
+            or a sentence, or failing that between words.
+        reference: The name under which the whole message can be recalled. The mark shows it.
+    """
+    if counter(message) <= tokens:
         return message
-    shorten = _Shortener(message, keep, splitter, reference)
-    best = shorten(0)
+    piece_ends = cache(partial(_piece_ends, splitter)) if splitter else None
+    shorten = _Clipper(keep, piece_ends, reference).message
+    best = shorten(message, 0)
     if counter(best) > tokens:
         return None
-    # Sizes grow from the small end, so a huge text is never counted again.
-    low, high = 0, max(tokens, 16)
-    while counter(longer := shorten(high)) <= tokens:
-        if high >= shorten.most:
+    # Find the most characters that fit, to within 2%. Starting from the small end means that a
+    # huge text is not counted again.
+    fits, too_many, longest = 0, max(tokens, 16), len(full_text(message))
+    while counter(longer := shorten(message, too_many)) <= tokens:
+        if too_many >= longest:
             return longer
-        best, low, high = longer, high, high * 2
-    while high - low > (1 if splitter else max(1, low // 64)):
-        middle = (low + high) // 2
-        if counter(longer := shorten(middle)) <= tokens:
-            best, low = longer, middle
+        best, fits, too_many = longer, too_many, too_many * 2
+    while too_many - fits > max(1, fits // 64):
+        middle = (fits + too_many) // 2
+        if counter(longer := shorten(message, middle)) <= tokens:
+            best, fits = longer, middle
         else:
-            high = middle
+            too_many = middle
     return best
 
 
@@ -99,11 +121,14 @@ def clip_together(
     splitter: TextSplitter | None = None,
     references: Sequence[str] = (),
 ) -> tuple[Message, ...] | None:
-    """Fit all of `messages` in `tokens`. Small ones stay whole, and large ones share the rest."""
+    """Fit all of `messages` in `tokens`. Small ones stay whole, and large ones share the rest.
+
+    `references` has one entry for each message: see `clip`. Returns None if they cannot all fit.
+    """
     references = references or [""] * len(messages)
-    sizes = [count_tokens((message,), counter) for message in messages]
+    sizes = list(map(counter, messages))
     least = [
-        min(size, counter(_Shortener(message, "both", None, reference)(0)))
+        min(size, counter(_Clipper("both", None, reference).message(message, 0)))
         for message, size, reference in zip(messages, sizes, references, strict=True)
     ]
     spare = tokens - sum(least)
@@ -113,73 +138,97 @@ def clip_together(
     for done, i in enumerate(sorted(range(len(sizes)), key=lambda i: sizes[i] - least[i])):
         share = least[i] + spare // (len(sizes) - done)
         fitted = clip(messages[i], share, counter, splitter=splitter, reference=references[i])
-        assert fitted is not None  # the share covers its least size
+        if fitted is None:
+            return None
         clipped[i] = fitted
-        spare -= count_tokens((fitted,), counter) - least[i]
+        spare -= counter(fitted) - least[i]
     return tuple(clipped)
 
 
-class _Shortener:
-    """Gives a message with each of its texts cut to so many characters."""
+@frozen
+class _Clipper:
+    """Cuts each text in a message to a number of characters, and marks the cuts."""
 
-    def __init__(
-        self, message: Message, keep: Side, splitter: TextSplitter | None, reference: str
-    ) -> None:
-        self.message, self.keep, self.splitter, self.reference = message, keep, splitter, reference
-        self.hint = reference and f"; recall {reference}"
-        self.whole = full_text(message)
-        self.most = len(self.whole)
-        self._breaks: dict[str, list[int]] = {}
+    keep: Side
+    piece_ends: Callable[[str], list[int]] | None
+    reference: str
 
-    def __call__(self, size: int) -> Message:
-        if type(self.message) is not Assistant:
-            if size >= self.most:  # the text fits, so what was too large is its media
-                return evolve(self.message, content=f"{self.whole}\n[… clipped{self.hint} …]")
-            return evolve(self.message, content=self.text(self.whole, size))
+    def message(self, message: Message, length: int) -> Message:
+        if type(message) is not Assistant:
+            text = full_text(message)
+            if len(text) <= length:  # The text fits, so it was the files that were too large.
+                return evolve(message, content=f"{text}\n{self._mark('clipped')}")
+            return evolve(message, content=self._text(text, length))
         blocks: list[Block] = []
-        for block in self.message.content:
+        for block in message.content:
             if type(block) is ToolCall:
-                blocks.append(self.call(block, size))
+                blocks.append(self._call(block, length))
             elif isinstance(block, Thinking | Opaque):
                 continue  # A provider checks these, so they cannot be cut, and some come in pairs.
             elif (text := block_text(block)).strip():
-                blocks.append(Text(self.text(text, size)))
-        return evolve(self.message, content=blocks)
+                blocks.append(Text(self._text(text, length)))
+        return evolve(message, content=blocks)
 
-    def call(self, call: ToolCall, size: int) -> ToolCall:
-        written = call.args_json
-        if len(written) <= max(size, 200):
+    def _call(self, call: ToolCall, length: int) -> ToolCall:
+        written, short = call.args_json, max(length, _SHORT_ARGUMENT)
+        if len(written) <= short:
             return call
         args: JsonObject
-        if size and call.args:
+        if length and call.args:
             texts = {k: v if isinstance(v, str) else compact_json(v) for k, v in call.args.items()}
             args = {
-                key: call.args[key] if len(text) <= max(size, 200) else self.text(text, size)
+                key: call.args[key] if len(text) <= short else self._text(text, length)
                 for key, text in texts.items()
             }
         else:
-            args = {"clipped": self.text(written, size)}
+            args = {"clipped": self._text(written, length)}
         return evolve(call, args=args, malformed_args=None)
 
-    def text(self, text: str, size: int) -> str:
-        if len(text) <= size:
+    def _text(self, text: str, length: int) -> str:
+        if len(text) <= length:
             return text
-        if not size:  # The shortest mark, for a reply of very many calls.
+        if not length:  # The shortest mark, so that a reply of very many calls can still fit.
             return f"[clipped {self.reference}]" if self.reference else "[clipped]"
-        head = {"start": size, "end": 0, "both": size - size // 4}[self.keep]
-        tail = len(text) - (size - head)
-        if self.splitter:
-            if text not in self._breaks:
-                self._breaks[text] = _piece_edges(text, self.splitter(text))
-            head = max(edge for edge in self._breaks[text] if edge <= head)
-            tail = min(edge for edge in self._breaks[text] if edge >= tail)
-        mark = f"[… {tail - head} characters clipped{self.hint} …]"
-        return "\n".join(filter(None, (text[:head], mark, text[tail:])))
+        start = {"start": length, "end": 0, "both": length - length // 4}[self.keep]
+        end = len(text) - (length - start)
+        if self.piece_ends:
+            ends = self.piece_ends(text)
+            start, end = ends[bisect_right(ends, start) - 1], ends[bisect_left(ends, end)]
+        else:
+            start, end = _break_before(text, start), _break_after(text, end)
+        mark = self._mark(f"{end - start} characters clipped")
+        return "\n".join(filter(None, (text[:start].rstrip(), mark, text[end:])))
+
+    def _mark(self, what: str) -> str:
+        return f"[… {what}; recall {self.reference} …]" if self.reference else f"[… {what} …]"
 
 
-def _piece_edges(text: str, pieces: Sequence[str]) -> list[int]:
-    """Where the pieces end in `text`, whether or not the splitter kept its separators."""
-    ends = accumulate(
-        pieces, lambda at, piece: max(at, text.find(piece, at)) + len(piece), initial=0
-    )
+def _break_before(text: str, offset: int) -> int:
+    """Move a cut back to a natural break, if one is near."""
+    for pattern, share in _BREAKS:
+        earliest = offset - int(offset * share)
+        if ends := [found.end() for found in pattern.finditer(text, earliest, offset)]:
+            return ends[-1]
+    return offset
+
+
+def _break_after(text: str, offset: int) -> int:
+    """Move a cut forward to a natural break, if one is near."""
+    for pattern, share in _BREAKS:
+        latest = offset + int((len(text) - offset) * share)
+        if found := pattern.search(text, offset - 1, latest):
+            return found.end()
+    return offset
+
+
+def _piece_ends(splitter: TextSplitter, text: str) -> list[int]:
+    """List the offsets at which `splitter` allows a cut, both ends of the text included."""
+    ends, reach = [0], len(text)
+    for piece in splitter(text):
+        # The splitter may have dropped its separators, so each piece is looked up.
+        start = text.find(piece, ends[-1], ends[-1] + len(piece) + reach)
+        if start < 0:
+            # It rewrites its pieces. Searching the whole text for each would be quadratic.
+            start, reach = ends[-1], 200
+        ends.append(min(start + len(piece), len(text)))
     return [*ends, len(text)]

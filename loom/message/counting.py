@@ -1,4 +1,4 @@
-"""Token counters."""
+"""Measuring messages in tokens."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from loom.errors import ConfigError
 from loom.message._errors import VocabularyError
 from loom.message._messages import (
     Audio,
+    Block,
     Document,
     Image,
     Message,
@@ -21,8 +22,13 @@ from loom.message._messages import (
     Text,
     Thinking,
     ToolCall,
+    cached_size,
     compact_json,
 )
+from loom.message.history import check_message
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
 
 __all__ = [
     "DEFAULT_COUNTER",
@@ -33,91 +39,37 @@ __all__ = [
     "estimate_tokens",
 ]
 
-_LETTERS = bytes(97 if chr(byte).isalpha() and byte < 128 else 32 for byte in range(256))
-_LONGER_THAN_A_WORD = b"a" * 32
-_PIECE = 1 << 16
-
-
-@cache
-def _pair_costs() -> list[int]:
-    """Hundredths of a token, by the two bytes read as one native 16-bit number."""
-    with open(os.path.join(os.path.dirname(__file__), "pair_costs.bin"), "rb") as table:
-        costs = zlib.decompress(table.read())
-    if sys.byteorder == "big":
-        costs = b"".join(costs[first::256] for first in range(256))
-    return list(costs)
-
-
-def estimate_tokens(text: str) -> int:
-    if not text:
-        return 0
-    data = text.encode("utf-8", "surrogatepass")
-    costs = _pair_costs()
-    hundredths = 0
-    for start in range(0, len(data), _PIECE):
-        piece = data[start : start + _PIECE + 1]
-        pairs = piece[: len(piece) & ~1] + piece[1 : len(piece) - 1 | 1]
-        hundredths += sum([costs[pair] for pair in memoryview(pairs).cast("H")])
-    # Cheap pairs stay cheap only inside words: "ererer…" is not one long token.
-    unbroken = data.translate(_LETTERS).count(_LONGER_THAN_A_WORD) if len(data) > 64 else 0
-    return max(1 + (hundredths + 50) // 100, 9 * unbroken)
-
-
-if TYPE_CHECKING:
-    from tiktoken import Encoding
-
 TokenCounter: TypeAlias = Callable[[Message], int]
+"""A function that gives the size of one message. Budgets are in the same unit."""
 
-_FRAMING = 3  # the tokens around each message and each call
-_MEDIA = {Image: 1600, Audio: 2000, Document: 3000}
+_FRAMING_TOKENS = 3  # What a provider puts around each message and each call.
+_FILE_TOKENS = {Image: 1600, Audio: 2000, Document: 3000}
 # A data URL, or the base64 of a PNG, JPEG, GIF, WebP, WAV or PDF file.
 _EMBEDDED_FILE = re.compile(r'(?:;base64,|"(?:iVBOR|/9j/|R0lGO|UklGR|JVBER))[\w+/=-]{2000,}')
-_COUNTERS_REMEMBERED = 8
+# tiktoken's splitter overflows its stack on about a million blanks in a row.
+_MOST_BLANKS = 1 << 19
 
 
 def count_tokens(messages: Iterable[Message], counter: TokenCounter) -> int:
-    """The size of `messages`. Each is counted once per counter, and remembers the result."""
-    total = 0
-    for message in messages:
-        known = getattr(message, "_counts", ())
-        for used, size in known:
-            if used is counter or used == counter:
-                total += size
-                break
-        else:
-            size = counter(message)
-            remembered = ((counter, size), *known[: _COUNTERS_REMEMBERED - 1])
-            object.__setattr__(message, "_counts", remembered)
-            total += size
-    return total
+    """Add up the sizes of `messages`.
 
-
-def _price(message: Message, tokens: Callable[[str], int]) -> int:
-    total = _FRAMING
-    for block in message.content:
-        if isinstance(block, Text):
-            total += tokens(block.text)
-        elif isinstance(block, ToolCall):
-            total += _FRAMING + tokens(block.name) + tokens(block.args_json)
-        elif isinstance(block, Thinking):
-            # Hidden reasoning travels in the signature, so its length is the only guide.
-            total += max(tokens(block.text), len(block.signature or "") // 4)
-        elif isinstance(block, Opaque):
-            rest, files = _EMBEDDED_FILE.subn("", compact_json(block.data))
-            total += tokens(rest) + files * _MEDIA[Image]
-        elif isinstance(block, Document) and (text := block.plain_text) is not None:
-            total += tokens(text)
-        else:
-            total += _MEDIA[type(block)]
-    return total
+    Loom's counters measure each message once and remember the size. Any other counter is called
+    every time, so its answers may change.
+    """
+    return sum(map(counter, messages))
 
 
 @frozen
 class ApproximateCounter:
-    """Estimates tokens in any language, erring high. It needs no network."""
+    """The default counter. It estimates tokens in any language, errs high, and needs no network."""
 
     def __call__(self, message: Message) -> int:
-        return _price(message, estimate_tokens)
+        """Estimate the size of `message`. Raises ConfigError if it is not one of Loom's."""
+        return cached_size(message, "estimate", _estimate_message)
+
+
+DEFAULT_COUNTER: TokenCounter = ApproximateCounter()
+"""The counter that is used wherever none is given."""
 
 
 @frozen
@@ -127,38 +79,102 @@ class TiktokenCounter:
     encoding: str = "o200k_base"
 
     def __call__(self, message: Message) -> int:
-        return _price(message, self._tokens)
+        """Count the tokens of `message`.
 
-    def _tokens(self, text: str) -> int:
-        encode = _load(self.encoding).encode_ordinary
-        if len(text) < _LONGEST_BLANK:
+        Raises:
+            ConfigError: if tiktoken has no such encoding, or `message` is not one of Loom's.
+            VocabularyError: if the vocabulary is not cached and cannot be downloaded.
+        """
+        return cached_size(message, self.encoding, self._count_message)
+
+    def _count_message(self, message: Message) -> int:
+        return _message_tokens(message, self._count_text)
+
+    def _count_text(self, text: str) -> int:
+        encode = _load_encoding(self.encoding).encode_ordinary
+        if len(text) < _MOST_BLANKS:
             return len(encode(text))
-        # tiktoken's splitter overflows its stack on about a million blanks in a row.
         cuts = [
             cut
-            for run in re.finditer(rf"(?<!\s)\s{{{_LONGEST_BLANK},}}", text)
-            for cut in range(run.start() + _LONGEST_BLANK, run.end(), _LONGEST_BLANK)
+            for blanks in re.finditer(rf"(?<!\s)\s{{{_MOST_BLANKS},}}", text)
+            for cut in range(blanks.start() + _MOST_BLANKS, blanks.end(), _MOST_BLANKS)
         ]
         return sum(len(encode(text[a:b])) for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
 
-_LONGEST_BLANK = 1 << 19
-
-
 @cache
-def _load(encoding: str) -> "Encoding":
+def _load_encoding(name: str) -> "Encoding":
     import tiktoken
 
-    if encoding not in (known := tiktoken.list_encoding_names()):
-        raise ConfigError(f"tiktoken has no encoding {encoding!r}. It has: {', '.join(known)}.")
+    if name not in (known := tiktoken.list_encoding_names()):
+        raise ConfigError(f"tiktoken has no encoding {name!r}. It has: {', '.join(known)}.")
     try:
-        return tiktoken.get_encoding(encoding)
+        return tiktoken.get_encoding(name)
     except (OSError, ValueError) as error:
         raise VocabularyError(
-            f"tiktoken could not load the {encoding} vocabulary, which it downloads on first use. "
+            f"tiktoken could not load the {name} vocabulary, which it downloads on first use. "
             "Set TIKTOKEN_CACHE_DIR to a folder filled on a machine with a network, "
             "or use ApproximateCounter, which needs none."
         ) from error
 
 
-DEFAULT_COUNTER: TokenCounter = ApproximateCounter()
+def _estimate_message(message: Message) -> int:
+    return _message_tokens(message, estimate_tokens)
+
+
+def _message_tokens(message: Message, count_text: Callable[[str], int]) -> int:
+    check_message(message)
+    return _FRAMING_TOKENS + sum([_block_tokens(block, count_text) for block in message.content])
+
+
+def _block_tokens(block: Block, count_text: Callable[[str], int]) -> int:
+    if isinstance(block, Text):
+        return count_text(block.text)
+    if isinstance(block, ToolCall):
+        return _FRAMING_TOKENS + count_text(block.name) + count_text(block.args_json)
+    if isinstance(block, Thinking):
+        # Hidden reasoning travels in the signature, so its length is the only guide.
+        return max(count_text(block.text), len(block.signature or "") // 4)
+    if isinstance(block, Opaque):
+        rest, files = _EMBEDDED_FILE.subn("", compact_json(block.data))
+        return count_text(rest) + files * _FILE_TOKENS[Image]
+    if isinstance(block, Document) and (text := block.plain_text) is not None:
+        return count_text(text)
+    return _FILE_TOKENS[type(block)]
+
+
+_CHUNK_BYTES = 1 << 16  # A large text is read in chunks, to bound the memory that it takes.
+_LETTERS_TO_A = bytes(ord("a" if bytes([byte]).isalpha() else " ") for byte in range(256))
+_LONGER_THAN_A_WORD = b"a" * 32
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate the tokens in `text` without a vocabulary, erring high.
+
+    Each pair of neighbouring UTF-8 bytes has a cost: roughly, the chance that a token starts
+    between them. Pairs tell English from Finnish, words from base64, and one script from another.
+    """
+    if not text:
+        return 0
+    data = text.encode("utf-8", "surrogatepass")
+    costs = _pair_costs()
+    hundredths = 0
+    for start in range(0, len(data), _CHUNK_BYTES):
+        chunk = data[start : start + _CHUNK_BYTES + 1]
+        # The pairs that start at even offsets, then those at odd ones, as 16-bit numbers.
+        even, odd = len(chunk) // 2, (len(chunk) - 1) // 2
+        pairs = memoryview(chunk[: 2 * even] + chunk[1 : 1 + 2 * odd]).cast("H")
+        hundredths += sum([costs[pair] for pair in pairs])
+    # Cheap pairs stay cheap only inside words: "ererer…" is not one long token.
+    long_runs = data.translate(_LETTERS_TO_A).count(_LONGER_THAN_A_WORD) if len(data) > 64 else 0
+    return max(1 + (hundredths + 50) // 100, 9 * long_runs)
+
+
+@cache
+def _pair_costs() -> list[int]:
+    """Load the cost of each pair in hundredths of a token. `tools/fit_pair_costs.py` fits them."""
+    with open(os.path.join(os.path.dirname(__file__), "pair_costs.bin"), "rb") as table:
+        costs = zlib.decompress(table.read())
+    if sys.byteorder == "big":  # The table is indexed by little-endian numbers.
+        costs = b"".join(costs[first::256] for first in range(256))
+    return list(costs)

@@ -1,7 +1,10 @@
-"""The shape of a history: instructions, exchanges and the current request."""
+"""The structure of a history, and checking and repairing it.
+
+An *exchange* is a reply together with the results of its calls. A *unit* is what a trim keeps or
+drops as a whole: an exchange, or any other single message.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count, islice
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -21,6 +24,7 @@ from loom.message._messages import (
 __all__ = [
     "OUTCOME_UNKNOWN",
     "Unit",
+    "check_message",
     "checked_messages",
     "exchange_start",
     "find_request",
@@ -38,16 +42,35 @@ __all__ = [
 ]
 
 Unit: TypeAlias = tuple[int, tuple[Message, ...]]
-"""Messages that stay or go together, and where they start: an exchange, or one other message."""
+"""The index at which a unit starts, and its messages."""
 
 OUTCOME_UNKNOWN = (
     "Outcome unknown: this call was interrupted and no result was recorded. "
     "It may or may not have taken effect; check before repeating it."
 )
+"""The text of the result that stands in for one that was never recorded."""
+
+
+def check_message(message: object) -> None:
+    """Raise ConfigError unless `message` is one of Loom's messages."""
+    if not isinstance(message, Message):
+        raise ConfigError(
+            f"A history holds Loom's messages, not a {type(message).__name__}. "
+            "Pass a list such as [User(text)], or convert dicts with from_openai."
+        )
+
+
+def checked_messages(history: Iterable[Message]) -> list[Message]:
+    """Copy `history` to a list. Raises ConfigError if it holds anything but Loom's messages."""
+    messages = list(history)
+    if not {System, User, Assistant, ToolResult}.issuperset(map(type, messages)):
+        for message in messages:
+            check_message(message)
+    return messages
 
 
 def instructions_end(history: Sequence[Message]) -> int:
-    """How many system messages open the history. Those are its instructions."""
+    """Count the system messages that open the history. Those are its instructions."""
     for index, message in enumerate(history):
         if type(message) is not System:
             return index
@@ -60,22 +83,15 @@ def is_request(message: Message) -> bool:
 
 
 def find_request(history: Sequence[Message], start: int = 0) -> int | None:
-    """Where the newest message that the user wrote stands, at or after `start`."""
+    """Find the index of the newest message that the user wrote, looking no earlier than `start`."""
     for index in range(len(history) - 1, start - 1, -1):
         if is_request(history[index]):
             return index
     return None
 
 
-def find_held(history: Sequence[Message]) -> Iterator[int]:
-    """Where the pinned messages and the summaries stand."""
-    # Counting them is the faster pass, and lets the search stop at the last one.
-    held = len([message for message in history if message._held])
-    return islice(compress(count(), map(attrgetter("_held"), history)), held)
-
-
 def is_empty(message: Assistant) -> bool:
-    """Whether a reply was aborted before it said or did anything."""
+    """Whether a reply holds nothing but thinking and blank text, as an aborted one does."""
     for block in message.content:
         if type(block) is Text:
             if block.text and not block.text.isspace():
@@ -94,15 +110,17 @@ def take_call(waiting: list[ToolCall], result: ToolResult) -> ToolCall | None:
 
 
 def unknown_outcome(call: ToolCall) -> ToolResult:
+    """Make the stand-in result for a call whose real result was never recorded."""
     return ToolResult(OUTCOME_UNKNOWN, call_id=call.id, is_error=True)
 
 
 def is_stand_in(message: Message) -> bool:
+    """Whether `message` is a result that `unknown_outcome` made."""
     return type(message) is ToolResult and message.text == OUTCOME_UNKNOWN
 
 
 def unit_end(history: Sequence[Message], start: int) -> int:
-    """The end of the message at `start` and, if it is a reply, of the results right after it."""
+    """Find the index just past the unit that starts at `start`."""
     end, size = start + 1, len(history)
     if type(history[start]) is Assistant:
         while end < size and type(history[end]) is ToolResult:
@@ -111,7 +129,7 @@ def unit_end(history: Sequence[Message], start: int) -> int:
 
 
 def exchange_start(history: Sequence[Message], index: int) -> int:
-    """Where the reply stands that the result at `index` follows. For other messages, `index`."""
+    """Find the reply that the result at `index` belongs to. For any other message, give `index`."""
     start = index
     while start > 0 and type(history[start]) is ToolResult:
         start -= 1
@@ -121,10 +139,10 @@ def exchange_start(history: Sequence[Message], index: int) -> int:
 def mend(
     group: Sequence[Message], *, live: bool
 ) -> tuple[tuple[Message, ...], list[ToolResult], list[ToolCall]]:
-    """Pair a message with the results that follow it.
+    """Make a valid unit from `group`, which is one message and the results that follow it.
 
-    Returns what a provider accepts of them, the results that answer no call, and the calls that
-    have no result. Unless they are `live`, those calls get an "outcome unknown" result.
+    Returns the unit, the results that answer no call, and the calls that have no result. Those
+    calls get a stand-in result, unless `live` says that they may still be running.
     """
     head = group[0]
     kept: list[Message] = []
@@ -148,19 +166,19 @@ def mend(
 
 
 def units_newest_first(history: Sequence[Message], first: int = 0) -> Iterator[Unit]:
-    """The valid units from the end back to `first`. A late result rejoins its call."""
-    late: dict[str, ToolResult] = {}
+    """Yield the history's units, repaired, from its end back to the index `first`."""
+    late: dict[str, ToolResult] = {}  # Results that came after some other message, by call id.
     size = end = len(history)
     for start in range(size - 1, first - 1, -1):
         head = history[start]
         if type(head) is ToolResult and start > first:
             continue
-        if start + 1 == end and _stands_alone(head):
+        if start + 1 == end and _needs_no_mending(head):
             yield start, (head,)
         else:
             unit, strays, _ = mend(history[start:end], live=end == size)
             if late and type(head) is Assistant:
-                # It may also replace the stand-in of an earlier repair.
+                # A late result rejoins its call, and replaces the stand-in of an earlier repair.
                 real = [message for message in history[start:end] if not is_stand_in(message)]
                 found = [late.pop(call.id) for call in head.tool_calls if call.id in late]
                 unit = mend([*real, *found], live=False)[0] if found else unit
@@ -171,35 +189,38 @@ def units_newest_first(history: Sequence[Message], first: int = 0) -> Iterator[U
         end = start
 
 
-def _stands_alone(message: Message) -> bool:
-    """A quick yes for the commonest units, which need no mending."""
+def _needs_no_mending(message: Message) -> bool:
+    """Recognize the commonest units quickly: a user or system message, or a reply of one text."""
     if type(message) is not Assistant:
         return type(message) is not ToolResult
-    match message.content:
-        case (block,) if type(block) is Text:
-            return bool(block.text) and not block.text.isspace()
-    return False
+    content = message.content
+    return len(content) == 1 and type(content[0]) is Text and not is_empty(message)
 
 
 def repair(history: Sequence[Message]) -> tuple[Message, ...]:
-    """A history that `validate` accepts.
+    """Return a copy of `history` that providers accept.
 
     A late result moves back to its call. An unanswered call gets an "outcome unknown" result,
     unless it ends the history. Empty replies, and results that answer no call, are left out.
+
+    Raises:
+        ConfigError: if `history` holds anything but Loom's messages.
     """
-    units = [unit for _, unit in units_newest_first(tuple(history))]
+    units = [unit for _, unit in units_newest_first(checked_messages(history))]
     return tuple([message for unit in reversed(units) for message in unit])
 
 
 def validate(history: Sequence[Message]) -> None:
-    """Raise InvalidHistoryError, with every problem, if providers would reject `history`.
+    """Check that providers would accept `history`. Calls at its very end may lack their results.
 
-    Calls at the very end may still be waiting for their results.
+    Raises:
+        InvalidHistoryError: with every problem that was found.
+        ConfigError: if `history` holds anything but Loom's messages.
     """
     problems = []
     waiting: list[ToolCall] = []
     caller = 0
-    for index, message in enumerate(history):
+    for index, message in enumerate(checked_messages(history)):
         if type(message) is ToolResult:
             if not take_call(waiting, message):
                 reason = f"the result for {message.call_id!r} follows no unanswered call of that id"
@@ -214,15 +235,3 @@ def validate(history: Sequence[Message]) -> None:
                 problems.append(Problem(index, "the assistant message is empty"))
     if problems:
         raise InvalidHistoryError(sorted(problems, key=attrgetter("index")))
-
-
-def checked_messages(history: Iterable[Message]) -> list[Message]:
-    """`history` as a list, or an error that says what else it holds."""
-    messages = list(history)
-    for kind in set(map(type, messages)):
-        if not issubclass(kind, Message):
-            raise ConfigError(
-                f"A history holds Loom's messages, not a {kind.__name__}. "
-                "Pass a list such as [User(text)], or convert dicts with from_openai."
-            )
-    return messages

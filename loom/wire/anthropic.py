@@ -1,7 +1,18 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages format.
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+Its hints, beside those of `loom.wire._turns`:
+
+- On a message, "list" says that one text came in a list, and "inline" marks a system message that
+  came among the turns.
+- On a result, "content" is "list" or "absent".
+- On a block, "spacer" marks blank text that Claude wrote, "redacted" marks encrypted thinking, and
+  "own_id" keeps a call's long id.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
+from typing import Literal, Self
 
 from attrs import evolve
 
@@ -19,11 +30,12 @@ from loom.message import (
     ToolCall,
     ToolResult,
     ToolSpec,
+    Usage,
     User,
     WireFormatError,
 )
 from loom.message.history import checked_messages
-from loom.message.thinking import STALE, Prefix, digest
+from loom.message.thinking import STALE
 from loom.wire._calls import ILLEGAL_IN_ID, MAX_ID_LENGTH, CallIds, read_call
 from loom.wire._files import (
     PDF,
@@ -36,16 +48,18 @@ from loom.wire._files import (
     text_of,
     write_attachment,
 )
-from loom.wire._native import hints_of, make_native, unknown_fields, with_unknown_fields
+from loom.wire._native import Hints, hints_of, make_native, unknown_fields, with_unknown_fields
 from loom.wire._reading import (
     Item,
     Wire,
     content_parts,
     json_copy,
     nested,
+    optional_nested,
     optional_string,
     read_each,
     string,
+    token_count,
 )
 from loom.wire._turns import (
     EMPTY,
@@ -54,7 +68,7 @@ from loom.wire._turns import (
     as_user_text,
     instruction_blocks,
     messages_of,
-    steps_of,
+    turns_of,
 )
 
 __all__ = [
@@ -71,11 +85,96 @@ __all__ = [
 ]
 
 FORMAT = "anthropic"
+"""The name of this format in `Native` and `Opaque`."""
+
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+"""The types of the calls that Anthropic runs itself. Their results come in the reply."""
+
+_CLASSES: dict[str, type[System | User | Assistant]] = {
+    "user": User,
+    "assistant": Assistant,
+    "system": System,
+}
+_STOP_REASONS = {
+    "end_turn": StopReason.END,
+    "stop_sequence": StopReason.END,
+    "tool_use": StopReason.TOOL_CALLS,
+    "max_tokens": StopReason.MAX_TOKENS,
+    "model_context_window_exceeded": StopReason.MAX_TOKENS,
+    "refusal": StopReason.REFUSAL,
+    "pause_turn": StopReason.PAUSE,
+}
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
+def from_anthropic(
+    messages: Iterable[Item],
+    system: str | Iterable[Item] | None = None,
+    *,
+    after: Sequence[Message] = (),
+    tools: Sequence[ToolSpec | Item] | None = None,
+) -> tuple[Message, ...]:
+    """Read a list of Anthropic messages, as dicts or as the SDK's objects.
+
+    A whole response in the list is read with its usage and stop reason.
+
+    Args:
+        system: The request's instructions.
+        after: When reading a reply, the window that it answers. With it, `to_anthropic` knows
+            exactly when the reply's thinking may be sent again.
+        tools: The tools that were sent with that window.
+
+    Raises:
+        WireFormatError: with the index of an item that is not in this format.
+    """
+    history: list[Message] = []
+    if isinstance(system, str):
+        history.append(System(system))
+    elif system is not None:
+        content = list(read_each(system, "Anthropic system block", read_block))
+        history.append(System(content, native=make_native(FORMAT, list=True)))
+    read = messages_of(FORMAT, read_each(messages, "Anthropic message", _read_turn), _same_side)
+    history += read
+    # A reply with nothing before it gives no way to tell what its thinking answered.
+    is_fragment = not after and read and type(read[0]) is Assistant
+    if is_fragment or Thinking not in {type(b) for message in read for b in message.content}:
+        return tuple(history)
+    request = _write([*after, *history], tools, stamp_from=len(after))
+    return tuple(request.history[len(after) :])
+
+
+def to_anthropic(
+    history: Iterable[Message], tools: Sequence[ToolSpec | Item] | None = None
+) -> Wire:
+    """Write `history` as a request's "messages" and, if there are instructions, its "system".
+
+    Thinking is left out if something ahead of it has changed. Pass the request's `tools` so that a
+    change in them counts too.
+
+    Raises:
+        ConfigError: if `history` holds anything but Loom's messages.
+    """
+    request = _write(checked_messages(history), tools)
+    for turn in request.bare:
+        if len(content := turn["content"]) == 1 and len(content[0]) == 2 and "text" in content[0]:
+            turn["content"] = content[0]["text"]
+    return request.body()
+
+
+def to_anthropic_blocks(history: Iterable[Message], tools: Sequence[Item]) -> Wire:
+    """Like `to_anthropic`, but content is always a list, whose blocks can take breakpoints."""
+    body = _write(list(history), tools).body()
+    if isinstance(body.get("system"), str):
+        body["system"] = [{"type": "text", "text": body["system"]}]
+    return body
+
+
 def read_block(data: Wire, *, alone: bool = False) -> Block:
+    """Read one content block other than a tool result. `alone` says that it is its turn's only one.
+
+    Raises WireFormatError if a block of a known type is malformed.
+    """
     kind = string(data, "type")
     if kind == "text":
         text = string(data, "text")
@@ -106,6 +205,46 @@ def read_block(data: Wire, *, alone: bool = False) -> Block:
     return Opaque(FORMAT, json_copy(data))
 
 
+def is_signed(block: Thinking) -> bool:
+    """Whether Claude wrote the block. Other providers' reasoning is never sent to it."""
+    return bool(block.signature) and (block.native is None or block.native.format == FORMAT)
+
+
+def write_thinking(block: Thinking) -> Wire:
+    """Write a thinking block for which `is_signed` is true."""
+    hints = hints_of(block.native, FORMAT)
+    if "redacted" in hints:
+        return with_unknown_fields({"type": "redacted_thinking", "data": block.signature}, hints)
+    data = {"type": "thinking", "thinking": block.text, "signature": block.signature}
+    return with_unknown_fields(data, hints)
+
+
+def write_tool(tool: ToolSpec) -> Wire:
+    """Describe a tool for a request's "tools"."""
+    described = {"description": tool.description} if tool.description else {}
+    return {"name": tool.name, **described, "input_schema": {"type": "object", **tool.parameters}}
+
+
+def allows_thinking_budget(messages: Sequence[Wire]) -> bool:
+    """Whether a request with these `messages`, in Anthropic's format, may set a thinking budget.
+
+    Claude rejects a budget in the middle of a tool loop whose first reply does not open with
+    thinking, as happens when a trim has removed it.
+    """
+    opening = None
+    for turn in reversed(messages):
+        content = turn["content"]
+        kinds = ["text"] if isinstance(content, str) else [block["type"] for block in content]
+        if turn["role"] == "assistant":
+            opening = kinds[0] if kinds else "text"
+        elif turn["role"] == "user" and set(kinds) != {"tool_result"}:
+            if opening not in (None, "thinking", "redacted_thinking"):
+                return False
+            if "tool_result" not in kinds:
+                break
+    return opening in (None, "thinking", "redacted_thinking")
+
+
 def _read_file(data: Wire, kind: type[File]) -> Block:
     source = nested(data, "source")
     spellings: dict[object, Spelling] = {"url": "url", "text": "text"}
@@ -118,19 +257,19 @@ def _read_file(data: Wire, kind: type[File]) -> Block:
 
 def _read_result(data: Wire) -> ToolResult:
     content, failed = data.get("content"), data.get("is_error") is True
-    shape = None
+    form = None
     blocks: list[Block]
     if isinstance(content, str):
         blocks = [Text(content)]
     elif content is None:
-        blocks, shape = [], "absent"
+        blocks, form = [], "absent"
     else:
         blocks = [read_block(block) for block in content_parts(content)]
-        shape = "list" if not blocks or _is_plain(blocks) else None
+        form = "list" if not blocks or _is_plain(blocks) else None
     extra = unknown_fields(
         data, ("type", "tool_use_id", "content", *(["is_error"] if failed else []))
     )
-    native = make_native(FORMAT, extra, content=shape)
+    native = make_native(FORMAT, extra, content=form)
     return ToolResult(blocks, string(data, "tool_use_id"), is_error=failed, native=native)
 
 
@@ -150,7 +289,7 @@ def _write_text(block: Text) -> Wire | None:
 
 
 def _write_input(blocks: Iterable[Block]) -> list[Wire]:
-    """The blocks of a user message or a result."""
+    """Write the blocks of a user message or a result."""
     written = []
     for block in blocks:
         if isinstance(block, Text):
@@ -207,159 +346,134 @@ def _write_call(call: ToolCall, ids: CallIds) -> Wire:
     return with_unknown_fields(data, hints)
 
 
-def is_signed(block: Thinking) -> bool:
-    """Whether Claude wrote the block. Other providers' reasoning is never sent to it."""
-    return bool(block.signature) and (block.native is None or block.native.format == FORMAT)
-
-
-def write_thinking(block: Thinking) -> Wire:
-    hints = hints_of(block.native, FORMAT)
-    if "redacted" in hints:
-        return with_unknown_fields({"type": "redacted_thinking", "data": block.signature}, hints)
-    data = {"type": "thinking", "thinking": block.text, "signature": block.signature}
-    return with_unknown_fields(data, hints)
-
-
-_KINDS: dict[str, type[System | User | Assistant]] = {
-    "user": User,
-    "assistant": Assistant,
-    "system": System,
-}
-_INPUTS = (User, ToolResult)
-
-
-def from_anthropic(
-    messages: Iterable[Item],
-    system: str | Iterable[Item] | None = None,
-    *,
-    after: Sequence[Message] = (),
-    tools: Sequence[ToolSpec | Item] | None = None,
-) -> tuple[Message, ...]:
-    """Read Anthropic messages: dicts, or the SDK's objects.
-
-    To read a reply, give the window that it answers as `after`, and the `tools` that were sent.
-    `to_anthropic` then knows exactly when the reply's thinking may be sent again.
-    """
-    history: list[Message] = []
-    if isinstance(system, str):
-        history.append(System(system))
-    elif system is not None:
-        content = list(read_each(system, "Anthropic system block", read_block))
-        history.append(System(content, native=make_native(FORMAT, list=True)))
-    read = messages_of(FORMAT, read_each(messages, "Anthropic message", _read_turn), _same_side)
-    history += read
-    is_fragment = not after and read and type(read[0]) is Assistant
-    if is_fragment or Thinking not in {type(b) for message in read for b in message.content}:
-        return tuple(history)
-    request = _write([*after, *history], tools, stamp_from=len(after))
-    return tuple(request.history[len(after) :])
-
-
-def to_anthropic(
-    history: Iterable[Message], tools: Sequence[ToolSpec | Item] | None = None
-) -> Wire:
-    """Write a request's "messages" and, if there are instructions, its "system".
-
-    Thinking is left out where something ahead of it has changed. Give the request's `tools` for
-    a change in them to count too.
-    """
-    request = _write(checked_messages(history), tools)
-    for turn in request.bare:
-        if len(content := turn["content"]) == 1 and len(content[0]) == 2 and "text" in content[0]:
-            turn["content"] = content[0]["text"]
-    return request.body()
-
-
-def to_anthropic_blocks(history: Iterable[Message], tools: Sequence[Item]) -> Wire:
-    """As `to_anthropic`, with no bare strings, so that a cache breakpoint reshapes nothing."""
-    body = _write(list(history), tools).body()
-    if isinstance(body.get("system"), str):
-        body["system"] = [{"type": "text", "text": body["system"]}]
-    return body
-
-
-def write_tool(tool: ToolSpec) -> Wire:
-    described = {"description": tool.description} if tool.description else {}
-    return {"name": tool.name, **described, "input_schema": {"type": "object", **tool.parameters}}
-
-
-def allows_thinking_budget(messages: Sequence[Wire]) -> bool:
-    """False in a tool turn that does not open with thinking, where a manual budget is rejected."""
-    opening = None
-    for turn in reversed(messages):
-        content = turn["content"]
-        kinds = ["text"] if isinstance(content, str) else [block["type"] for block in content]
-        if turn["role"] == "assistant":
-            opening = kinds[0] if kinds else "text"
-        elif turn["role"] == "user" and set(kinds) != {"tool_result"}:
-            if opening not in (None, "thinking", "redacted_thinking"):
-                return False
-            if "tool_result" not in kinds:
-                break
-    return opening in (None, "thinking", "redacted_thinking")
-
-
 def _is_instruction(message: Message) -> bool:
     return type(message) is System and "outer" not in hints_of(message.native, FORMAT)
 
 
 def _same_side(first: Message, second: Message) -> bool:
-    return type(first) is type(second) or (type(first) in _INPUTS and type(second) in _INPUTS)
+    return type(first) is type(second) or {type(first), type(second)} == {User, ToolResult}
 
 
 def _read_turn(data: Wire) -> Turn:
     role, content = string(data, "role"), data.get("content")
-    if role not in _KINDS:
+    if role not in _CLASSES:
         raise WireFormatError(f"the role {role!r} is not user, assistant or system")
     if "tool_calls" in data:
         raise WireFormatError("`tool_calls` is a field of OpenAI's format; use from_openai")
     hints: Wire = {"inline": True} if role == "system" else {}
-    is_reply = data.get("type") == "message" and ("usage" in data or "model" in data)
-    if len(data) > 2 and not is_reply:
+    is_response = data.get("type") == "message" and ("usage" in data or "model" in data)
+    if len(data) > 2 and not is_response:
         hints["outer"] = unknown_fields(data, ("role", "content"))
+    pieces: list[Block | ToolResult]
     if isinstance(content, str):
-        return Turn(_KINDS[role], [Text(content)], hints)
-    parts = content_parts(content)
-    pieces: list[Block | ToolResult] = [
-        _read_result(part)
-        if part.get("type") == "tool_result" and role == "user"
-        else read_block(part, alone=len(parts) == 1)
-        for part in parts
-    ]
-    if _is_plain(pieces) and not is_reply:
-        hints["list"] = True
-    return Turn(_KINDS[role], pieces, hints)
+        pieces = [Text(content)]
+    else:
+        parts = content_parts(content)
+        pieces = [
+            _read_result(part)
+            if part.get("type") == "tool_result" and role == "user"
+            else read_block(part, alone=len(parts) == 1)
+            for part in parts
+        ]
+        if _is_plain(pieces) and not is_response:
+            hints["list"] = True
+    reason = optional_string(data, "stop_reason") if is_response else None
+    if not reason:
+        return Turn(_CLASSES[role], pieces, hints)
+    stop = _STOP_REASONS.get(reason, StopReason.OTHER)
+    return Turn(_CLASSES[role], pieces, hints, stop, _read_usage(data))
+
+
+def _read_usage(response: Wire) -> Usage | None:
+    counts = optional_nested(response, "usage")
+    if not counts:
+        return None
+    read = token_count(counts, "cache_read_input_tokens")
+    written = token_count(counts, "cache_creation_input_tokens")
+    total = token_count(counts, "input_tokens") + read + written
+    return Usage(total, token_count(counts, "output_tokens"), read, written)
+
+
+def _fingerprint(value: object) -> str:
+    return sha256(_canonical_json(value).encode()).hexdigest()[:24]
+
+
+class _Prefix:
+    """A running fingerprint of the request so far, for `Thinking.prefix`.
+
+    It has the form "messages:tools", where the second half is empty if the tools are unknown.
+    Claude ignores cache breakpoints and the division into turns, so the fingerprint does too.
+    Stored thinking holds these fingerprints, so the way they are computed must not change.
+    """
+
+    def __init__(self, tools_fingerprint: Callable[[], str]) -> None:
+        self._tools_fingerprint = tools_fingerprint
+        self._tools: str | None = None
+        self._messages = ""
+        # Hashing is put off until it is needed, which in a history without thinking is never.
+        self._unhashed: list[tuple[str, Sequence[Wire]]] = []
+
+    def add(self, role: str, blocks: Sequence[Wire]) -> None:
+        self._unhashed.append((role, blocks))
+
+    def fingerprint(self) -> str:
+        for role, blocks in self._unhashed:
+            for block in blocks:
+                hashed = {key: block[key] for key in block if key != "cache_control"}
+                self._messages = _fingerprint((self._messages, role, hashed))
+        self._unhashed.clear()
+        if self._tools is None:
+            self._tools = self._tools_fingerprint()
+        return f"{self._messages}:{self._tools}"
+
+    def compare(self, earlier: str | None) -> Literal["same", "changed", "unproven"]:
+        """Say whether the request so far is the one that had the fingerprint `earlier`."""
+        if earlier is None:
+            return "unproven"
+        messages, _, tools = self.fingerprint().partition(":")
+        earlier_messages, _, earlier_tools = earlier.partition(":")
+        if messages != earlier_messages or (tools and earlier_tools and tools != earlier_tools):
+            return "changed"
+        return "same" if tools == earlier_tools else "unproven"
 
 
 def _write(
     history: list[Message], tools: Sequence[ToolSpec | Item] | None, stamp_from: int | None = None
 ) -> "_Request":
-    def tools_digest() -> str:
-        sent = [write_tool(t) if isinstance(t, ToolSpec) else json_copy(t) for t in tools or ()]
-        return (
-            "" if tools is None else digest([unknown_fields(t, ("cache_control",)) for t in sent])
-        )
+    """Write a request. If `stamp_from` is given, fingerprint the thinking from that index on."""
 
-    request = _Request(history, Prefix(tools_digest), stamp_from, trusting=True)
+    def tools_fingerprint() -> str:
+        if tools is None:
+            return ""
+        sent = [write_tool(t) if isinstance(t, ToolSpec) else json_copy(t) for t in tools]
+        return _fingerprint([unknown_fields(tool, ("cache_control",)) for tool in sent])
+
+    request = _Request(history, _Prefix(tools_fingerprint), stamp_from, trusting=True).write()
     if request.saw_change and request.took_on_trust:
         # What is known to have changed for one block has probably changed for the unproven ones.
-        known = tools_digest() or _newest_tools(history)
-        request = _Request(history, Prefix(lambda: known), stamp_from, trusting=False)
+        known = tools_fingerprint() or _newest_tools(history)
+        request = _Request(history, _Prefix(lambda: known), stamp_from, trusting=False).write()
     return request
 
 
 def _newest_tools(history: list[Message]) -> str:
-    marks = (b.prefix or "" for m in reversed(history) for b in m.content if type(b) is Thinking)
-    return next(filter(None, (mark.partition(":")[2] for mark in marks)), "")
+    """Find the fingerprint of the tools that the newest thinking was written with, or ""."""
+    prefixes = (b.prefix for m in reversed(history) for b in m.content if type(b) is Thinking)
+    return next(filter(None, (prefix.partition(":")[2] for prefix in prefixes if prefix)), "")
 
 
 class _Request:
-    """One pass over a history. From `stamp_from` on, thinking is given its prefix, not checked."""
+    """Writes a history as a request, and decides which of its thinking Claude would accept.
+
+    Thinking from the index `stamp_from` on has only just been read, so it is given its prefix in
+    `history` and not checked. `trusting` sends thinking whose prefix cannot be checked.
+    """
 
     def __init__(
-        self, history: list[Message], prefix: Prefix, stamp_from: int | None, *, trusting: bool
+        self, history: list[Message], prefix: _Prefix, stamp_from: int | None, *, trusting: bool
     ) -> None:
         self.history = list(history)
+        self.system: str | list[Wire] | None = None
         self.turns: list[Wire] = []
         self.bare: list[Wire] = []  # The turns whose lone text may be written as a string.
         self.saw_change = self.took_on_trust = False
@@ -367,6 +481,9 @@ class _Request:
         self._stamp_from = len(history) if stamp_from is None else stamp_from
         self._ids = CallIds(plain=True)
         self._server_calls: set[str] = set()
+
+    def write(self) -> Self:
+        history = self.history
         start = next((i for i, m in enumerate(history) if not _is_instruction(m)), len(history))
         self.system = self._system(history[:start])
         for index in range(start, len(history)):
@@ -381,13 +498,13 @@ class _Request:
                 content = _write_input(message.content) or [{"type": "text", "text": EMPTY}]
                 self._add("user", content, hints)
             elif "outer" in hints and not message.content:  # It changes a setting, such as effort.
-                self.turns.append(
-                    with_unknown_fields({"role": "system", "content": []}, hints, "outer")
-                )
+                setting = with_unknown_fields({"role": "system", "content": []}, hints, "outer")
+                self.turns.append(setting)
             elif "inline" in hints and self._takes_system(index):
                 self._add("system", _write_input(message.content), hints)
             elif message.text.strip():
                 self._add("user", [{"type": "text", "text": as_user_text(message)}], {})
+        return self
 
     def body(self) -> Wire:
         system = {} if self.system is None else {"system": self.system}
@@ -396,38 +513,38 @@ class _Request:
     def _system(self, messages: list[Message]) -> str | list[Wire] | None:
         content = _write_input(instruction_blocks(FORMAT, messages))
         text = "\n\n".join([block["text"] for block in content if block.get("type") == "text"])
-        self._prefix.pending += ("system", {"text": text})
+        self._prefix.add("system", [{"text": text}])
         if any("list" in hints_of(m.native, FORMAT) for m in messages):
             return content
         return content if any(len(block) > 2 for block in content) else text or None
 
-    def _add(self, role: str, content: list[Wire], hints: Mapping[str, Any]) -> None:
-        if role != "assistant":
-            self._prefix.pending += (role, *content)
+    def _add(self, role: str, content: list[Wire], hints: Hints) -> None:
+        if role != "assistant":  # A reply's blocks were added to the prefix one by one.
+            self._prefix.add(role, tuple(content))
         opened = content and add_turn(self.turns, role, "content", content, hints, True)
         if opened and "list" not in hints:
             self.bare.append(self.turns[-1])
 
     def _takes_system(self, index: int) -> bool:
+        """Whether a system turn is allowed here: after the user's turn, and before the reply."""
         history = self.history
         later = (history[i] for i in range(index, len(history)) if type(history[i]) is not System)
         after_user = bool(self.turns) and self.turns[-1]["role"] != "assistant"
         return after_user and not isinstance(next(later, None), User | ToolResult)
 
-    def _assistant(self, index: int, message: Assistant, hints: Mapping[str, Any]) -> None:
+    def _assistant(self, index: int, message: Assistant, hints: Hints) -> None:
         stamped: list[Block] | None = [] if index >= self._stamp_from else None
-        pending = self._prefix.pending
-        for step, step_hints in steps_of(message, hints):
+        for blocks, turn_hints in turns_of(message, hints):
             content = []
-            for block in step:
+            for block in blocks:
                 if stamped is not None:
                     if isinstance(block, Thinking):
-                        block = evolve(block, prefix=self._prefix.mark())
+                        block = evolve(block, prefix=self._prefix.fingerprint())
                     stamped.append(block)
                 if data := self._output(index, block):
                     content.append(data)
-                    pending += ("assistant", data)
-            self._add("assistant", content, step_hints)
+                    self._prefix.add("assistant", (data,))
+            self._add("assistant", content, turn_hints)
         if stamped is not None:
             self.history[index] = evolve(message, content=stamped)
 
@@ -437,14 +554,14 @@ class _Request:
         if isinstance(block, ToolCall):
             return _write_call(block, self._ids)
         if isinstance(block, Thinking):
-            sent = is_signed(block) and (index >= self._stamp_from or self._holds(block))
+            sent = is_signed(block) and (index >= self._stamp_from or self._is_still_valid(block))
             return write_thinking(block) if sent else None
         if isinstance(block, Opaque):
             data: Wire = json_copy(block.data)
             return data if block.format == FORMAT and self._is_paired(index, data) else None
         return _write_text(Text(placeholder_text(block)))
 
-    def _holds(self, block: Thinking) -> bool:
+    def _is_still_valid(self, block: Thinking) -> bool:
         if block.prefix == STALE:
             return False
         verdict = self._prefix.compare(block.prefix)
@@ -453,7 +570,7 @@ class _Request:
         return verdict == "same" or (verdict == "unproven" and self._trusting)
 
     def _is_paired(self, index: int, data: Wire) -> bool:
-        """False for half of a server tool's exchange, as a cut or an interruption leaves it."""
+        """False for a server tool's call or result whose other half was trimmed or never came."""
         if str(data.get("type")).endswith("_tool_result") and "tool_use_id" in data:
             # A finished reply at the very end is being read back, not sent.
             last = self.history[-1]

@@ -1,7 +1,16 @@
-"""OpenAI's Chat Completions messages."""
+"""OpenAI's Chat Completions format, which many other servers copy.
+
+Its hints (see `loom.wire._native`):
+
+- On a message, "content" is "list", "null" or "absent", and "role" is "developer" or "function".
+- On a text or thinking block, "field" names the message's field that held it, and "refusal" marks
+  a refusal part.
+- On a call, "custom" and "legacy" mark a custom tool and the old `function_call`. "inner" has the
+  function's unknown fields, "spelling" the arguments' exact text, and "any_name" keeps the name.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast, get_args
 
 from loom.message import (
     Assistant,
@@ -10,13 +19,16 @@ from loom.message import (
     Document,
     Image,
     Message,
+    Note,
     Opaque,
     Role,
+    StopReason,
     System,
     Text,
     Thinking,
     ToolCall,
     ToolResult,
+    ToolSpec,
     User,
     WireFormatError,
 )
@@ -33,35 +45,80 @@ from loom.wire._files import (
     url_of,
     write_attachment,
 )
-from loom.wire._native import hints_of, make_native, unknown_fields, with_unknown_fields
+from loom.wire._native import Hints, hints_of, make_native, unknown_fields, with_unknown_fields
 from loom.wire._reading import (
     Item,
     Wire,
+    Written,
     as_dicts,
     content_parts,
     json_copy,
     nested,
+    optional_string,
     read_each,
     string,
 )
+from loom.wire._replies import make_reply, read_openai_usage
 
-__all__ = ["FORMAT", "REASONING_FIELDS", "from_openai", "to_openai"]
+__all__ = [
+    "FORMAT",
+    "NOTE_NAMES",
+    "REASONING_FIELDS",
+    "from_openai",
+    "read_completion",
+    "to_openai",
+    "write_function",
+]
 
 FORMAT = "openai"
+"""The name of this format in `Native` and `Opaque`."""
+
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+"""The fields in which compatible servers return a model's thinking."""
+
+NOTE_NAMES: Mapping[str, Note] = {f"loom_{note}": note for note in get_args(Note)}
+"""The `name` that marks each kind of note. Unlike a mark in the text, users cannot type it."""
+
 # Fields of an assistant message that are held as a block, so that counters price them.
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks", "audio")
+_PLAIN_CLASSES: dict[str, type[System | User | Assistant]] = {
+    "system": System,
+    "user": User,
+    "assistant": Assistant,
+}
 _ROLES = {role: role.value for role in Role}
+_STOP_REASONS = {
+    "stop": StopReason.END,
+    "eos": StopReason.END,
+    "tool_calls": StopReason.TOOL_CALLS,
+    "function_call": StopReason.TOOL_CALLS,
+    "length": StopReason.MAX_TOKENS,
+    "model_length": StopReason.MAX_TOKENS,
+    "content_filter": StopReason.REFUSAL,
+}
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
 def from_openai(messages: Iterable[Item]) -> tuple[Message, ...]:
-    """Read Chat Completions messages: dicts, or the SDK's objects."""
+    """Read a list of Chat Completions messages, as dicts or as the SDK's objects.
+
+    A whole completion in the list is read as its first choice, with its usage and stop reason.
+
+    Raises:
+        WireFormatError: with the index of an item that is not in this format.
+    """
     return tuple(read_each(messages, "OpenAI message", _read_message))
 
 
-def to_openai(history: Iterable[Message]) -> list[Wire]:
-    """Write Chat Completions messages."""
+def to_openai(history: Iterable[Message]) -> list[Written]:
+    """Write `history` as a list of Chat Completions messages.
+
+    Each is a plain dict, and type checkers accept the list wherever the SDK's own TypedDicts
+    are expected. A note of Loom's, such as a summary, has its kind in `name`.
+
+    Raises:
+        ConfigError: if `history` holds anything but Loom's messages.
+    """
     written: list[Wire] = []
     files: list[Wire] = []  # Results hold only text, so their files follow in a user message.
     for message in checked_messages(history):
@@ -81,6 +138,8 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
         else:
             role = hints.get("role") or ("user" if isinstance(message, User) else "system")
             data = {"role": role, "content": _write_content(message.content, hints)}
+            if isinstance(message, User) and message.note:
+                data["name"] = f"loom_{message.note}"
         if hints:
             if hints.get("content") == "absent" and not data["content"]:
                 del data["content"]
@@ -88,44 +147,69 @@ def to_openai(history: Iterable[Message]) -> list[Wire]:
         written.append(data)
     if files:
         written.append({"role": "user", "content": files})
-    return written
+    return cast("list[Written]", written)
+
+
+def read_completion(response: Wire) -> Assistant:
+    """Read the first choice of a whole response. Raises WireFormatError if there is none."""
+    choices = as_dicts(response.get("choices"), "choices")
+    if not choices:
+        raise WireFormatError("`choices` is empty")
+    # Servers add many empty fields, which others refuse when the message is sent back.
+    fields = {k: v for k, v in nested(choices[0], "message").items() if v not in (None, "", [], {})}
+    reason = optional_string(choices[0], "finish_reason") or "stop"
+    stop = _STOP_REASONS.get(reason, StopReason.OTHER)
+    return make_reply(
+        [_read_assistant({"content": None, **fields, "role": "assistant"})],
+        StopReason.REFUSAL if fields.get("refusal") else stop,
+        read_openai_usage(response, "prompt_tokens", "completion_tokens"),
+    )
+
+
+def write_function(tool: ToolSpec) -> Wire:
+    """Describe a tool as a function, in the form that both of OpenAI's formats use."""
+    described = {"description": tool.description} if tool.description else {}
+    return {"name": tool.name, **described, "parameters": {"type": "object", **tool.parameters}}
 
 
 def _read_message(data: Wire) -> Message:
     role, content = data.get("role"), data.get("content")
-    if type(content) is str and len(data) == 2:
-        if role == "user":
-            return User(content)
-        if role == "assistant":
-            return Assistant(content)
-        if role == "system":
-            return System(content)
+    if role is None and "choices" in data:
+        return read_completion(data)
+    if type(content) is str and len(data) == 2 and string(data, "role") in _PLAIN_CLASSES:
+        return _PLAIN_CLASSES[data["role"]](content)  # The commonest message, read quickly.
     if role == "assistant":
         return _read_assistant(data)
-    if role == "tool" and type(content) is str and len(data) == 3:
-        return ToolResult(content, string(data, "tool_call_id"))
-    blocks, shape = _read_content(data)
-    if role == "tool":
-        native = make_native(
-            FORMAT, unknown_fields(data, ("role", "content", "tool_call_id")), content=shape
-        )
-        return ToolResult(blocks, string(data, "tool_call_id"), native=native)
-    extra = unknown_fields(data, ("role", "content"))
-    if role == "function":
-        native = make_native(FORMAT, extra, content=shape, role=role)
-        return ToolResult(blocks, string(data, "name"), native=native)
+    if role in ("tool", "function"):
+        return _read_result(data)
+    blocks, form = _read_content(data)
     if role not in ("user", "system", "developer"):
         raise WireFormatError(
             f"the role {string(data, 'role')!r} is not system, developer, user, assistant or tool"
         )
-    if shape == "absent":
+    if form == "absent":
         raise WireFormatError("`content` is missing")
-    native = make_native(FORMAT, extra, content=shape, role=role == "developer" and role)
-    return User(blocks, native=native) if role == "user" else System(blocks, native=native)
+    note = NOTE_NAMES.get(str(data.get("name"))) if role == "user" else None
+    extra = unknown_fields(data, ("role", "content", "name") if note else ("role", "content"))
+    native = make_native(FORMAT, extra, content=form, role=role == "developer" and role)
+    if role == "user":
+        return User(blocks, note=note, native=native)
+    return System(blocks, native=native)
+
+
+def _read_result(data: Wire) -> ToolResult:
+    blocks, form = _read_content(data)
+    if data["role"] == "function":  # The old form, which has the function's name and no id.
+        extra = unknown_fields(data, ("role", "content"))
+        native = make_native(FORMAT, extra, content=form, role="function")
+        return ToolResult(blocks, string(data, "name"), native=native)
+    extra = unknown_fields(data, ("role", "content", "tool_call_id"))
+    native = make_native(FORMAT, extra, content=form) if extra or form else None
+    return ToolResult(blocks, string(data, "tool_call_id"), native=native)
 
 
 def _read_content(data: Wire) -> tuple[list[Block], str | None]:
-    """The blocks, and the shape of `content` where Loom would write another."""
+    """Read the blocks, and the hint "content" if Loom would write them in another form."""
     content = data.get("content")
     if isinstance(content, str):
         return [Text(content)], None
@@ -165,7 +249,7 @@ def _read_part(part: Wire) -> Block:
 
 
 def _read_assistant(data: Wire) -> Assistant:
-    blocks, shape = _read_content(data)
+    blocks, form = _read_content(data)
     calls = data.get("tool_calls")
     extra = unknown_fields(
         data, ("role", "content", "tool_calls") if calls else ("role", "content")
@@ -187,9 +271,9 @@ def _read_assistant(data: Wire) -> Assistant:
             del extra["function_call"]
     if calls:
         blocks += [_read_call(call) for call in as_dicts(calls, "tool_calls")]
-        shape = None if shape == "null" else shape
+        form = None if form == "null" else form
     return Assistant(
-        blocks, native=make_native(FORMAT, extra, content=shape) if extra or shape else None
+        blocks, native=make_native(FORMAT, extra, content=form) if extra or form else None
     )
 
 
@@ -209,20 +293,22 @@ def _read_call(data: Wire) -> ToolCall:
 
 
 def _write_plain(message: Message) -> Wire | None:
-    """A quick way for the commonest message: one text, with nothing native."""
+    """Write the commonest message quickly: one text, with no hints. None for any other."""
     content = message.content
     if message.native or len(content) != 1 or type(block := content[0]) is not Text or block.native:
         return None
     if isinstance(message, ToolResult):
         return {"role": "tool", "tool_call_id": legal_id(message.call_id), "content": block.text}
+    if isinstance(message, User) and message.note:
+        return None
     return {"role": _ROLES[message.role], "content": block.text}
 
 
-def _write_content(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | list[Wire] | None:
-    shape = hints.get("content")
-    if shape != "list":
+def _write_content(blocks: Sequence[Block], hints: Hints) -> str | list[Wire] | None:
+    form = hints.get("content")
+    if form != "list":
         if not blocks:
-            return None if shape else ""
+            return None if form else ""
         if len(blocks) == 1 and type(blocks[0]) is Text:
             return blocks[0].text
     return [_write_part(block) for block in blocks]
@@ -250,7 +336,7 @@ def _write_file(file: File) -> Wire | None:
     return None
 
 
-def _write_result(message: ToolResult, hints: Mapping[str, Any], files: list[Wire]) -> Wire:
+def _write_result(message: ToolResult, hints: Hints, files: list[Wire]) -> Wire:
     content = _write_content(message.content, hints)
     if "role" in hints:
         return {"role": hints["role"], "content": content}
@@ -263,7 +349,7 @@ def _write_result(message: ToolResult, hints: Mapping[str, Any], files: list[Wir
     return {"role": "tool", "tool_call_id": id, "content": content}
 
 
-def _write_assistant(message: Assistant, hints: Mapping[str, Any]) -> Wire:
+def _write_assistant(message: Assistant, hints: Hints) -> Wire:
     data: Wire = {"role": "assistant", "content": None}
     parts: list[Wire] | None = [] if hints.get("content") == "list" else None
     for block in message.content:

@@ -1,11 +1,21 @@
 """The input and output items of OpenAI's Responses API.
 
-A run of items on the model's side is one assistant message, so that no cut parts reasoning from
-what it led to.
+Neighbouring items on the model's side are read as one assistant message, so that a trim never
+separates reasoning from what it led to. The hints (see `loom.wire._native`):
+
+- On an input, "list" says that one text came in a list, "role" is "developer", and "bare" marks an
+  unknown item that has a role but is no message.
+- On a reply with reasoning, "chain" lists its items' ids, and "dangling" says that it ended on
+  reasoning and was accepted so.
+- On a reply's text, "opens" marks the start of an item, "outer" has that item's unknown fields,
+  "listed" says that the text was a part in a list, and "refusal" marks a refusal.
+- On thinking, "item" is the reasoning item with each text replaced by its length.
+- On a call, "custom" marks a custom tool and "own_id" keeps a repeated id. "spelling" has the
+  arguments' exact text, and "any_name" keeps the name.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from attrs import evolve
 
@@ -18,6 +28,7 @@ from loom.message import (
     Message,
     Native,
     Opaque,
+    StopReason,
     System,
     Text,
     Thinking,
@@ -41,17 +52,106 @@ from loom.wire._files import (
     url_of,
     write_attachment,
 )
-from loom.wire._native import hints_of, make_native, unknown_fields, with_unknown_fields
-from loom.wire._reading import Item, Wire, as_dicts, json_copy, optional_string, read_each, string
+from loom.wire._native import Hints, hints_of, make_native, unknown_fields, with_unknown_fields
+from loom.wire._reading import (
+    Item,
+    Wire,
+    Written,
+    as_dicts,
+    json_copy,
+    optional_nested,
+    optional_string,
+    read_each,
+    string,
+)
+from loom.wire._replies import make_reply, read_openai_usage
 
-__all__ = ["FORMAT", "from_openai_responses", "to_openai_responses"]
+__all__ = ["FORMAT", "from_openai_responses", "read_response", "to_openai_responses"]
 
 FORMAT = "openai_responses"
-_GAP = "\n\n"
+"""The name of this format in `Native` and `Opaque`."""
+
+_INCOMPLETE = {"max_output_tokens": StopReason.MAX_TOKENS, "content_filter": StopReason.REFUSAL}
+_GAP = "\n\n"  # Between the pieces of a reasoning item.
+
+
+def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
+    """Read a list of Responses items, of input or of output, as dicts or as the SDK's objects.
+
+    A whole response in the list is read as one reply, with its usage and stop reason. A string in
+    place of the list is one user message.
+
+    Raises:
+        WireFormatError: with the index of an item that is not in this format.
+    """
+    if isinstance(items, str):
+        return (User(items),)
+    history: list[Message] = []
+    reply = _ReplyItems()
+    for item, read in read_each(items, "Responses item", _read_item):
+        if isinstance(read, list):
+            if reply.is_answered and not _is_answer(item):
+                history += reply.end(followed=False)
+            reply.add(item, read)
+        else:
+            history += (*reply.end(followed=True), read)
+    return (*history, *reply.end(followed=False))
+
+
+def to_openai_responses(history: Iterable[Message]) -> list[Written]:
+    """Write `history` as a list of Responses input items.
+
+    Each is a plain dict, and type checkers accept the list wherever the SDK's own TypedDicts
+    are expected.
+
+    Raises:
+        ConfigError: if `history` holds anything but Loom's messages.
+    """
+    items: list[Wire] = []
+    ids = CallIds()
+    item_ids: set[object] = set()
+    custom_calls: set[str] = set()
+    messages = checked_messages(history)
+    for index, message in enumerate(messages, 1):
+        hints = hints_of(message.native, FORMAT)
+        if isinstance(message, Assistant):
+            reply = _write_reply(message, ids, custom_calls)
+            if any("id" in item for item in reply) or hints:
+                reply = _accepted(reply, hints, item_ids, last=index == len(messages))
+            items += reply
+        elif isinstance(message, ToolResult):
+            id = ids.for_result(message.call_id)
+            kind = "custom_tool_call_output" if id in custom_calls else "function_call_output"
+            output = _write_content(message.content, hints)
+            items.append(
+                with_unknown_fields({"type": kind, "call_id": id, "output": output}, hints)
+            )
+        elif "bare" in hints and len(message.content) == 1 and type(message.content[0]) is Opaque:
+            items.append(json_copy(message.content[0].data))
+        else:
+            role = hints.get("role") or ("user" if isinstance(message, User) else "system")
+            content = _write_content(message.content, hints)
+            items.append(with_unknown_fields({"role": role, "content": content}, hints))
+    return cast("list[Written]", items)
+
+
+def read_response(response: Wire) -> Assistant:
+    """Read a whole response as one reply. Raises WireFormatError if its output is malformed."""
+    output = as_dicts(response.get("output"), "output")
+    read = from_openai_responses(output)
+    texts = (block for message in read for block in message.content if type(block) is Text)
+    if response.get("status") not in (None, "", "completed"):
+        reason = optional_string(optional_nested(response, "incomplete_details"), "reason")
+        stop = _INCOMPLETE.get(reason or "", StopReason.OTHER)
+    elif any("refusal" in hints_of(text.native, FORMAT) for text in texts):
+        stop = StopReason.REFUSAL
+    else:
+        stop = StopReason.END
+    return make_reply(read, stop, read_openai_usage(response, "input_tokens", "output_tokens"))
 
 
 def _read_content(item: Wire, key: str) -> tuple[list[Block], bool]:
-    """The blocks, and whether they were a list where Loom would write a string."""
+    """Read the blocks under `key`, and whether they need the hint "list"."""
     if not isinstance(item.get(key), list | tuple):
         return [Text(string(item, key))], False
     blocks = [_read_input_part(part) for part in as_dicts(item[key], key)]
@@ -73,7 +173,7 @@ def _read_input_part(part: Wire) -> Block:
     return Opaque(FORMAT, json_copy(part))
 
 
-def _write_content(blocks: Sequence[Block], hints: Mapping[str, Any]) -> str | list[Wire]:
+def _write_content(blocks: Sequence[Block], hints: Hints) -> str | list[Wire]:
     if "list" not in hints:
         if not blocks:
             return ""
@@ -106,7 +206,7 @@ def _write_file(file: File) -> Wire | None:
 
 
 def _read_output_part(part: Wire, hints: Wire) -> Block:
-    """One part of an assistant item. `hints` say how the item is put together again."""
+    """Read one part of an assistant item. `hints` say how to put the item together again."""
     kind = string(part, "type")
     if kind not in ("output_text", "input_text", "text", "refusal"):
         return Opaque(FORMAT, {"part": json_copy(part), **hints})
@@ -115,7 +215,7 @@ def _read_output_part(part: Wire, hints: Wire) -> Block:
     return Text(string(part, key), native=native)
 
 
-def _write_output_part(block: Block, hints: Mapping[str, Any]) -> Wire:
+def _write_output_part(block: Block, hints: Hints) -> Wire:
     if isinstance(block, Text):
         return with_unknown_fields({"refusal" if "refusal" in hints else "text": block.text}, hints)
     part: Wire = json_copy(hints["part"])
@@ -123,7 +223,7 @@ def _write_output_part(block: Block, hints: Mapping[str, Any]) -> Wire:
 
 
 def _read_picture(item: Wire) -> Block | None:
-    """An item that holds a screenshot or a generated image, so that it is priced as a picture."""
+    """Read an item with a screenshot or a generated image as an Image, to price it as one."""
     output = item.get("output")
     if isinstance(output, dict) and isinstance(url := output.get("image_url"), str):
         return read_file(FORMAT, item, _write_file, Image, url, "url")
@@ -133,7 +233,7 @@ def _read_picture(item: Wire) -> Block | None:
 
 
 def _read_reasoning(item: Wire) -> Thinking:
-    """The pieces' texts are joined, and each piece is kept with its length in place of its text."""
+    """Join the texts of a reasoning item. The item is kept with their lengths in their place."""
     signature = optional_string(item, "encrypted_content") or None
     rest = unknown_fields(item, ("encrypted_content",) if signature else ())
     texts = []
@@ -159,27 +259,11 @@ def _pieces(item: Wire) -> list[Wire]:
     return [piece for pieces in lists for piece in pieces if "text" in piece]
 
 
-def from_openai_responses(items: str | Iterable[Item]) -> tuple[Message, ...]:
-    """Read Responses items, of input or of output: dicts, or the SDK's objects."""
-    if isinstance(items, str):
-        return (User(items),)
-    history: list[Message] = []
-    run = _Run()
-    for item, read in read_each(items, "Responses item", _read_item):
-        if isinstance(read, list):
-            if run.is_answered and not _is_answer(item):
-                history += run.end(followed=False)
-            run.add(item, read)
-        else:
-            history += (*run.end(followed=True), read)
-    return (*history, *run.end(followed=False))
+class _ReplyItems:
+    """Collects neighbouring items on the model's side into one assistant message.
 
-
-class _Run:
-    """Neighbouring items on the model's side.
-
-    The calls of built-in tools that the application runs, such as a shell, stay in one run with
-    their outputs. The run ends there, so that a long loop of them can be cut between its rounds.
+    A built-in tool that the application runs, such as a shell, has its call and its output in the
+    same message. The message ends there, so that a long loop can be trimmed between its rounds.
     """
 
     def __init__(self) -> None:
@@ -202,6 +286,7 @@ class _Run:
         self.is_answered = _is_answer(item)
 
     def end(self, *, followed: bool) -> tuple[Assistant, ...]:
+        """Finish the message, if there is one. `followed` says that an input comes next."""
         blocks, ids = self._blocks, self._ids
         if not blocks:
             return ()
@@ -219,41 +304,13 @@ def _is_answer(item: Wire) -> bool:
 
 
 def _read_item(item: Wire) -> tuple[Wire, Message | list[Block]]:
+    if "type" not in item and isinstance(item.get("output"), list):
+        return item, read_response(item)
     return item, _read_input(item) or _read_output(item)
 
 
-def to_openai_responses(history: Iterable[Message]) -> list[Wire]:
-    """Write Responses input items."""
-    items: list[Wire] = []
-    ids = CallIds()
-    item_ids: set[object] = set()
-    custom_calls: set[str] = set()
-    messages = checked_messages(history)
-    for index, message in enumerate(messages, 1):
-        hints = hints_of(message.native, FORMAT)
-        if isinstance(message, Assistant):
-            run = _write_run(message, ids, custom_calls)
-            if any("id" in item for item in run) or hints:
-                run = _accepted(run, hints, item_ids, last=index == len(messages))
-            items += run
-        elif isinstance(message, ToolResult):
-            id = ids.for_result(message.call_id)
-            kind = "custom_tool_call_output" if id in custom_calls else "function_call_output"
-            output = _write_content(message.content, hints)
-            items.append(
-                with_unknown_fields({"type": kind, "call_id": id, "output": output}, hints)
-            )
-        elif "bare" in hints and len(message.content) == 1 and type(message.content[0]) is Opaque:
-            items.append(json_copy(message.content[0].data))
-        else:
-            role = hints.get("role") or ("user" if isinstance(message, User) else "system")
-            content = _write_content(message.content, hints)
-            items.append(with_unknown_fields({"role": role, "content": content}, hints))
-    return items
-
-
 def _read_input(item: Wire) -> Message | None:
-    """The message for an item that is not on the model's side."""
+    """Read an item on the application's side. None if it is on the model's side."""
     role, kind = item.get("role"), item.get("type")
     if kind in ("function_call_output", "custom_tool_call_output"):
         blocks, is_list = _read_content(item, "output")
@@ -305,14 +362,14 @@ def _read_output(item: Wire) -> list[Block]:
     ]
 
 
-def _write_run(message: Assistant, ids: CallIds, custom_calls: set[str]) -> list[Wire]:
-    run: list[Wire] = []
+def _write_reply(message: Assistant, ids: CallIds, custom_calls: set[str]) -> list[Wire]:
+    items: list[Wire] = []
     for block in message.content:
         if isinstance(block, Opaque):
             if block.format == FORMAT and "part" in block.data:
-                _add_part(run, block, block.data)
+                _add_part(items, block, block.data)
             elif block.format == FORMAT:
-                run.append(json_copy(block.data))
+                items.append(json_copy(block.data))
             continue
         hints = hints_of(block.native, FORMAT)
         if isinstance(block, ToolCall):
@@ -324,39 +381,43 @@ def _write_run(message: Assistant, ids: CallIds, custom_calls: set[str]) -> list
             else:
                 name, arguments = function_name(block, hints), arguments_text(block, hints)
                 item.update(type="function_call", name=name, arguments=arguments)
-            run.append(with_unknown_fields(item, hints))
+            items.append(with_unknown_fields(item, hints))
         elif "part" in hints and is_file(block):
-            run.append(from_template(hints["part"], block))
+            items.append(from_template(hints["part"], block))
         elif not isinstance(block, Thinking):
-            _add_part(run, block, hints)
+            _add_part(items, block, hints)
         elif hints:
-            run.append(_write_reasoning(block))
-    return run
+            items.append(_write_reasoning(block))
+    return items
 
 
-def _add_part(run: list[Wire], block: Block, hints: Mapping[str, Any]) -> None:
+def _add_part(items: list[Wire], block: Block, hints: Hints) -> None:
     content: str | list[Wire]
     if "listed" in hints:
         content = [_write_output_part(block, hints)]
     else:
         content = block.text if isinstance(block, Text) else placeholder_text(block)
-    last = run[-1] if run and "opens" not in hints else {}
+    last = items[-1] if items and "opens" not in hints else {}
     if "role" in last and type(last.get("content")) is type(content):
         last["content"] += content
     elif content or hints:
-        run.append(with_unknown_fields({"role": "assistant", "content": content}, hints, "outer"))
+        items.append(with_unknown_fields({"role": "assistant", "content": content}, hints, "outer"))
 
 
-def _accepted(
-    run: list[Wire], hints: Mapping[str, Any], seen: set[object], *, last: bool
-) -> list[Wire]:
-    """Reasoning and the ids of the items around it are accepted all together or not at all."""
-    chain = [item.get("id") for item in run]
+def _accepted(items: list[Wire], hints: Hints, seen: set[object], *, last: bool) -> list[Wire]:
+    """Drop what the API would reject from a reply's items.
+
+    It accepts reasoning only with the very items that it came with, and accepts each id only once
+    (`seen`). If either fails, the reply goes without its reasoning and its ids.
+    """
+    chain = [item.get("id") for item in items]
     if chain != list(hints.get("chain", chain)) or not seen.isdisjoint(chain):
         # Reasoning and hosted tools' items cannot go without their ids.
-        kept = (i for i in run if i.get("call_id") or "role" in i or i.get("type") == "compaction")
+        kept = (
+            i for i in items if i.get("call_id") or "role" in i or i.get("type") == "compaction"
+        )
         return [unknown_fields(item, ("id",)) for item in kept]
     seen.update(filter(None, chain))
-    while run and run[-1].get("type") == "reasoning" and not (last or "dangling" in hints):
-        run.pop()  # It led to nothing, which is rejected too.
-    return run
+    while items and items[-1].get("type") == "reasoning" and not (last or "dangling" in hints):
+        items.pop()  # It led to nothing, which is rejected too.
+    return items

@@ -374,9 +374,20 @@ async def test_each_call_is_reported_once(monkeypatch):
     assert "Hello" not in first.to_json()
 
 
-def test_httpx_is_imported_on_use():
-    code = "import sys, loom.llm; sys.exit('httpx' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_httpx_is_imported_when_a_client_is_built():
+    code = """
+import sys, loom.llm, loom.memory
+assert not {"httpx", "tiktoken"} & sys.modules.keys()
+loom.llm.connect("ollama:m")
+assert {"httpx", "httpcore", "httpx_sse"} <= sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_the_mark_of_a_note_is_not_sent():
+    server = Server(HELLO["openai_chat"])
+    await server.model("openai_chat").invoke([User("Earlier.", note="summary"), User("Hi")])
+    assert server.body["messages"][0] == {"role": "user", "content": "Earlier."}
 
 
 async def test_mistral_streams_parts_and_then_text():

@@ -123,9 +123,18 @@ def test_without_a_vocabulary_only_tiktoken_fails_and_says_what_to_do(monkeypatc
         raise ConnectionError("no network")
 
     monkeypatch.setattr(tiktoken, "get_encoding", offline)
-    counting._load.cache_clear()
+    counting._load_encoding.cache_clear()
     assert ApproximateCounter()(User("word")) > 0
     with pytest.raises(VocabularyError, match="TIKTOKEN_CACHE_DIR"):
         TiktokenCounter()(User("word"))
     with pytest.raises(ConfigError, match="o200k_base"):
         TiktokenCounter("gpt-4")(User("word"))
+
+
+def test_looms_counters_measure_a_message_once_and_keep_their_sizes_apart(vocabulary, monkeypatch):
+    message = User(SAMPLES["Hindi"])
+    counters = [ApproximateCounter(), TiktokenCounter(), TiktokenCounter("cl100k_base")]
+    sizes = [counter(message) for counter in counters]
+    assert len(set(sizes)) == 3
+    monkeypatch.setattr(counting, "_message_tokens", None)
+    assert [counter(message) for counter in counters] == sizes

@@ -5,6 +5,7 @@ import pytest
 
 from loom.errors import ConfigError
 from loom.message import (
+    ApproximateCounter,
     Assistant,
     Image,
     InvalidHistoryError,
@@ -12,11 +13,14 @@ from loom.message import (
     System,
     Text,
     Thinking,
+    TiktokenCounter,
     ToolCall,
     ToolResult,
     User,
     count_tokens,
     repair,
+    to_openai,
+    trim_messages,
     validate,
 )
 from tests.histories import exchange
@@ -26,7 +30,7 @@ def test_messages_are_immutable_hashable_values():
     args = {"ids": [1]}
     reply = Assistant([Thinking("hm"), Text("On it."), ToolCall("c", "f", args)], metadata={"a": 1})
     args["ids"].append(2)
-    count_tokens([reply], lambda message: 1)
+    count_tokens([reply], ApproximateCounter())
     assert (reply.role, reply.text) == (Role.ASSISTANT, "On it.")
     assert reply.tool_calls[0].args == {"ids": [1]}
     assert len({reply, pickle.loads(pickle.dumps(reply))}) == 1
@@ -71,3 +75,35 @@ def test_reused_ids_and_live_calls_are_valid_as_they_are():
     history.append(exchange(4)[0])
     validate(history)
     assert repair(history) == tuple(history)
+
+
+@pytest.mark.parametrize("base", [System, User, Assistant, ToolResult])
+def test_subclassing_a_message_is_refused_with_advice(base):
+    with pytest.raises(ConfigError, match=r"Mine cannot subclass.*metadata="):
+
+        class Mine(base):
+            pass
+
+
+def test_a_subclass_of_a_block_is_refused():
+    class Mine(Text):
+        pass
+
+    with pytest.raises(ConfigError, match="cannot be subclassed"):
+        User([Mine("Hi")])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda history: trim_messages(history, 100),
+        lambda history: count_tokens(history, ApproximateCounter()),
+        lambda history: count_tokens(history, TiktokenCounter()),
+        repair,
+        validate,
+        to_openai,
+    ],
+)
+def test_plain_dicts_are_refused_with_the_way_to_convert_them(use):
+    with pytest.raises(ConfigError, match=r"not a dict.*from_openai"):
+        use([{"role": "user", "content": "Hi"}, User("Hi")])

@@ -1,6 +1,4 @@
 import random
-from collections import Counter
-from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -197,14 +195,25 @@ def test_contradictory_options_raise(options):
         TrimConfig(**options)
 
 
-def test_only_the_messages_looked_at_are_counted_and_each_once():
-    history, counted = [SYSTEM, *chat(500)], Counter()
+def test_only_the_messages_looked_at_are_counted():
+    history, counted = [SYSTEM, *chat(500)], set()
 
     def counter(message):
-        counted[message.text] += 1
+        counted.add(message.text)
         return 10
 
-    for budget in (100, 100, 5, 90):
-        with suppress(BudgetError):
-            trim_messages(history, budget, TrimConfig(token_counter=counter))
-    assert len(counted) == 11 and set(counted.values()) == {1}
+    trim_messages(history, 100, TrimConfig(token_counter=counter))
+    assert len(counted) == 11
+
+
+def test_a_counter_that_changes_is_obeyed_at_once():
+    class Scaled:
+        ratio = 1
+
+        def __call__(self, message):
+            return len(message.text) * self.ratio
+
+    counter, history = Scaled(), [User("x" * 10), Assistant("y" * 10)] * 20
+    assert len(trim_messages(history, 100, TrimConfig(token_counter=counter))) == 10
+    counter.ratio = 5
+    assert len(trim_messages(history, 100, TrimConfig(token_counter=counter))) == 2

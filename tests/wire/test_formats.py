@@ -1,5 +1,7 @@
 """What is particular to each format."""
 
+import json
+
 import pydantic
 import pytest
 from attrs import evolve
@@ -274,3 +276,20 @@ def test_unknown_blocks_are_not_taken_for_halves_of_a_server_call():
     ask = {"role": "user", "content": "Hi"}
     turns = [ask, {"role": "assistant", "content": blocks}, ask]
     assert to_anthropic(from_anthropic(turns))["messages"] == turns
+
+
+@pytest.mark.parametrize("note", ["summary", "digest", "ledger", "context"])
+def test_a_note_keeps_its_mark_through_chat_completions(note):
+    history = (
+        User("Earlier.", note=note),
+        User([Text("Look"), Image(url="https://a.test/b")], note=note),
+    )
+    sent = json.loads(json.dumps(to_openai(history)))
+    rules.check_chat({"messages": sent})
+    assert from_openai(sent) == history
+
+
+def test_a_summary_that_was_kept_as_a_dict_outlasts_a_trim():
+    history = [User("Earlier.", note="summary"), *[User("Hello?"), Assistant("Hello.")] * 100]
+    window = trim_messages(from_openai(to_openai(history)), 50)
+    assert window[0] == history[0] and len(window) < 20

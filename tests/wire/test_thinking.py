@@ -109,5 +109,5 @@ def test_only_claudes_signed_thinking_goes_to_claude():
 
 
 def test_a_history_without_thinking_is_not_hashed(monkeypatch):
-    monkeypatch.setattr("loom.message.thinking.digest", None)
+    monkeypatch.setattr("loom.wire.anthropic._fingerprint", None)
     assert from_anthropic(to_anthropic([User("a")], TOOLS)["messages"]) == (User("a"),)

@@ -20,7 +20,14 @@ _PROVIDERS: dict[str, type[Client]] = {
 
 
 def connect(name: str, **options: Unpack[Options]) -> Client:
-    """The client for "provider:model", such as "openai:gpt-5-mini" or "ollama:qwen3:8b"."""
+    """Make the client for "provider:model", such as "openai:gpt-5-mini" or "ollama:qwen3:8b".
+
+    `options` go to the client: see `Client`.
+
+    Raises:
+        ConfigError: if the provider is unknown, or an option is wrong.
+        MissingKeyError: if the provider needs a key and none is found.
+    """
     provider, _, model = name.strip().partition(":")
     if provider not in _PROVIDERS or not model:
         raise ConfigError(
