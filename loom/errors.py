@@ -1,5 +1,7 @@
 """The errors that every package shares."""
 
+__all__ = ["ConfigError", "LoomError", "MissingExtraError"]
+
 
 class LoomError(Exception):
     """The base of every error that Loom raises."""

@@ -2,9 +2,9 @@
 
 from loom.agent._errors import MaxIterationsError
 from loom.agent._node import AgentNode, agent_node, build_agent
+from loom.agent._scopes import ContextScope
 from loom.agent._state import AgentState, approve, ask, deny
 from loom.agent._tools import fact_tools
-from loom.agent.scopes import ContextScope
 
 __all__ = [
     "AgentNode",

@@ -15,10 +15,10 @@ from loom.agent._calls import (
     waiting_calls,
 )
 from loom.agent._errors import MaxIterationsError
+from loom.agent._scopes import Scope
 from loom.agent._state import AgentState
 from loom.agent._tools import RECALL, RecallSource
 from loom.agent._workspace import Workspace
-from loom.agent.scopes import Scope
 from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.graph import Command, Interrupt, runtime

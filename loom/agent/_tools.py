@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from attrs import frozen
 
-from loom.agent.scopes import Scope
+from loom.agent._scopes import Scope
 from loom.memory import RECALL_DESCRIPTION, Conversation, recall_page
 from loom.message import ToolCall
 from loom.tool import Tool, ToolContext, ToolError, tool

@@ -2,8 +2,8 @@
 
 from attrs import evolve
 
+from loom.agent._scopes import Scope
 from loom.agent._state import AgentState, Progress
-from loom.agent.scopes import Scope
 from loom.codec import Log
 from loom.graph import Update, runtime
 from loom.memory import Conversation

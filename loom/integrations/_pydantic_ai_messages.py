@@ -11,7 +11,7 @@ from attrs import evolve
 from pydantic_ai import messages as host
 from pydantic_core import to_jsonable_python
 
-from loom.integrations.mirror import Shown
+from loom.integrations._mirror import Shown
 from loom.message import (
     Assistant,
     Audio,

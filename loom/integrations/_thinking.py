@@ -6,7 +6,7 @@ A compaction can cut that opening block. The budget is then off until the user's
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-from loom.integrations.mirror import Shown
+from loom.integrations._mirror import Shown
 from loom.message import Assistant, Message, Thinking, ToolResult, allows_thinking_budget
 from loom.message.thinking import STALE
 from loom.wire import Wire

@@ -37,8 +37,8 @@ from loom.integrations._langchain_messages import (
     to_langchain,
     write_content,
 )
+from loom.integrations._mirror import Fitted, Mirror, Shown
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
-from loom.integrations.mirror import Fitted, Mirror, Shown
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.stream import writing_to

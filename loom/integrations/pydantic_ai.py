@@ -16,6 +16,7 @@ except ImportError as error:
     raise MissingExtraError("The Pydantic AI adapter", "pydantic-ai") from error
 
 from loom.codec import JsonObject
+from loom.integrations._mirror import Mirror
 from loom.integrations._pydantic_ai_messages import (
     UNPROMPTED,
     FlatHistory,
@@ -26,7 +27,6 @@ from loom.integrations._pydantic_ai_messages import (
     write_window,
 )
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
-from loom.integrations.mirror import Mirror
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.wire import Wire

@@ -1,58 +1,43 @@
-"""The Summarizer and the Ledger, and the Conversation and Memory that are built on them."""
+"""Keeping a conversation inside a token budget: Memory, the Summarizer and the Ledger."""
 
-from typing import TYPE_CHECKING
-
-from loom.lazy import lazy_exports
-from loom.memory.errors import ConversationFormatError, SummaryError, SummaryRefusedError
+from loom.memory._conversation import Conversation
+from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
+from loom.memory._errors import ConversationFormatError, SummaryError, SummaryRefusedError
+from loom.memory._layout import View
+from loom.memory._ledger import Ledger, LedgerEntry, Tools, reference
+from loom.memory._ledger_window import ledger_last
+from loom.memory._memory import Memory
+from loom.memory._recall import RECALL_DESCRIPTION, recall_page
+from loom.memory._search import Match, Search, WordSearch
+from loom.memory._summarizer import Summarizer, SummarizerConfig
+from loom.memory._summary import Summary
+from loom.memory._triggers import (
+    Keep,
+    Trigger,
+    TriggerContext,
+    keep_fraction,
+    keep_message_count,
+    keep_token_count,
+    trigger_summary_on_fraction,
+    trigger_summary_on_message_count,
+    trigger_summary_on_token_count,
+)
 from loom.message import BudgetError
-
-if TYPE_CHECKING:
-    from loom.memory.conversation import Conversation
-    from loom.memory.ledger import Ledger, LedgerEntry, Tools
-    from loom.memory.memory import Memory
-    from loom.memory.paging import RECALL_DESCRIPTION, recall_page
-    from loom.memory.summarizer import Summarizer, SummarizerConfig
-    from loom.memory.summary import Summary
-    from loom.memory.trailing import ledger_last
-    from loom.memory.triggers import (
-        Keep,
-        Trigger,
-        TriggerContext,
-        keep_fraction,
-        keep_message_count,
-        keep_token_count,
-        trigger_summary_on_fraction,
-        trigger_summary_on_message_count,
-        trigger_summary_on_token_count,
-    )
-    from loom.memory.view import View
-else:
-    __getattr__ = lazy_exports(
-        __name__,
-        conversation="Conversation",
-        ledger="Ledger LedgerEntry Tools",
-        trailing="ledger_last",
-        memory="Memory",
-        paging="RECALL_DESCRIPTION recall_page",
-        summarizer="Summarizer SummarizerConfig",
-        summary="Summary",
-        triggers=(
-            "Keep Trigger TriggerContext keep_fraction keep_message_count "
-            "keep_token_count trigger_summary_on_fraction "
-            "trigger_summary_on_message_count trigger_summary_on_token_count"
-        ),
-        view="View",
-    )
 
 __all__ = [
     "RECALL_DESCRIPTION",
     "BudgetError",
     "Conversation",
     "ConversationFormatError",
+    "DigestMaterial",
+    "DigestWriter",
     "Keep",
     "Ledger",
     "LedgerEntry",
+    "Match",
     "Memory",
+    "QuotingDigestWriter",
+    "Search",
     "Summarizer",
     "SummarizerConfig",
     "Summary",
@@ -62,11 +47,13 @@ __all__ = [
     "Trigger",
     "TriggerContext",
     "View",
+    "WordSearch",
     "keep_fraction",
     "keep_message_count",
     "keep_token_count",
     "ledger_last",
     "recall_page",
+    "reference",
     "trigger_summary_on_fraction",
     "trigger_summary_on_message_count",
     "trigger_summary_on_token_count",

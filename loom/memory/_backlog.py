@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from anyio import to_thread
 
 from loom.llm import ContextOverflowError, InvalidRequestError, Model, call_model
+from loom.memory._errors import SummaryError, SummaryRefusedError
 from loom.memory._summary import Summary, instructions_for, read_reply
 from loom.memory._transcript import Passage, passages_of, render_notes, render_transcript
-from loom.memory.errors import SummaryError, SummaryRefusedError
 from loom.message import Assistant, Message, System, ToolSpec, User, WireFormatError, count_tokens
 from loom.message.clip import compact_json, full_text
 from loom.stream import writing_to

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from attrs import field, frozen
 
 from loom.codec import JsonObject
-from loom.memory.errors import SummaryError, SummaryRefusedError
+from loom.memory._errors import SummaryError, SummaryRefusedError
 from loom.message import Assistant, Message, StopReason, User
 
 DEFAULT_PROMPT = """\

@@ -83,7 +83,7 @@ def test_foreign_newer_or_damaged_json_is_refused():
     cases = {
         "not valid JSON": "{",
         "not written by": "[]",
-        "version 2": json.dumps({**stored, "version": 2}),
+        "version 3": json.dumps({**stored, "version": 3}),
         "damaged": json.dumps({**stored, "conversation": {"messages": 4}}),
     }
     for problem, text in cases.items():

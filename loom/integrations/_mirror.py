@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from loom import codec
-from loom.codec import JsonObject
+from loom.codec import Json, JsonObject
 from loom.errors import ConfigError, LoomError
 from loom.memory import Conversation, Memory, Tools, View, recall_page
 from loom.message import Media, Message, Text, Thinking, ToolCall, ToolResult
@@ -27,7 +27,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 Entry = TypeVar("Entry")
 
-_VERSION = 1
+_VERSION = 2  # It adds fields to version 1, which is read in the same way.
 _LARGEST_PAGE = 4000
 THREADS_KEPT = 128
 COMPACTIONS_KEPT = 1024
@@ -126,9 +126,7 @@ class Mirror(Generic[Entry]):
         history, view = compacted
         if history == stored.get("history"):
             return Fitted(window, None)
-        return Fitted(
-            window, {"version": _VERSION, "history": history, "view": codec.encode(view, View)}
-        )
+        return Fitted(window, {"version": _VERSION, "history": history, "view": _encode(view)})
 
     def _follow(
         self, key: Hashable, entries: Sequence[Entry], stored: Mapping[str, Any]
@@ -162,9 +160,16 @@ class Mirror(Generic[Entry]):
         return thread
 
 
+def _encode(view: View) -> Json:
+    # The host gives its instructions again with every request, so they need not be stored.
+    return codec.encode(evolve(view, layout=evolve(view.layout, instructions=None)), View)
+
+
 def _decode(stored: Mapping[str, Any]) -> View:
-    if stored.get("version") != _VERSION:
-        raise ConfigError(f"it has version {stored.get('version')!r}, not {_VERSION}.")
+    if stored.get("version") not in range(1, _VERSION + 1):
+        raise ConfigError(
+            f"it has version {stored.get('version')!r}, and the newest is {_VERSION}."
+        )
     return codec.decode(stored.get("view"), View)
 
 

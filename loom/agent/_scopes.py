@@ -5,8 +5,7 @@ from typing import Literal, TypeAlias
 
 from attrs import evolve, frozen
 
-from loom.memory import Conversation, Memory, ledger_last
-from loom.memory.ledger import reference
+from loom.memory import Conversation, Memory, ledger_last, reference
 from loom.message import BudgetError, Message, User, count_tokens
 from loom.message.clip import clip
 from loom.message.history import find_request, instructions_end
@@ -14,6 +13,7 @@ from loom.message.thinking import after_changed_prefix
 from loom.tool import Tool
 
 ContextScope: TypeAlias = Literal["compact", "ledger", "scoped", "full"]
+"""What an agent node's model sees of the conversation."""
 
 
 @frozen

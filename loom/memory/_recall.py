@@ -1,11 +1,10 @@
 """What a model's `recall` tool answers."""
 
-from loom.memory.conversation import Conversation
-from loom.memory.ledger import reference
-from loom.memory.recall import REFERENCE, snippets
+from loom.memory._conversation import REFERENCE, Conversation
+from loom.memory._ledger import reference
 from loom.message import Assistant, Message, ToolResult
 from loom.message.clip import full_text
-from loom.message.estimate import estimate_tokens
+from loom.message.counting import estimate_tokens
 from loom.message.history import exchange_start
 
 RECALL_DESCRIPTION = (
@@ -26,7 +25,7 @@ def recall_page(
         text = "\n".join(f"{_label(number, m)}\n{full_text(m)}" for number, m in found)
     else:
         matches = [(number, m) for number, m in found if not _is_recall(conversation, number)]
-        lines = [f"{_label(n, m)} {snippets(full_text(m), query)}" for n, m in matches[:_MATCHES]]
+        lines = [f"{_label(n, m)} {full_text(m)}" for n, m in matches[:_MATCHES]]
         text = "\n".join(lines) or "Nothing in this conversation matches."
     sample = "".join(text[at : at + 200] for at in range(0, len(text), max(len(text) // 50, 200)))
     size = max(tokens, 50) * len(sample) // estimate_tokens(sample)
@@ -47,7 +46,7 @@ def _label(number: int, message: Message) -> str:
 def _is_recall(conversation: Conversation, number: int) -> bool:
     """Whether this is an earlier search or its answer, which would match every later one."""
     log = conversation.messages
-    place = conversation.view.layout.place(number) or 0
+    place = conversation.view.layout.position(number) or 0
     message, caller = log[place], log[exchange_start(log, place)]
     calls = caller.tool_calls if type(caller) is Assistant else ()
     if type(message) is ToolResult:

@@ -1,0 +1,317 @@
+"""Memory: one call that keeps a conversation inside its budget."""
+
+import logging
+
+from anyio import to_thread
+from attrs import evolve, field, frozen
+
+from loom import tracing
+from loom.errors import ConfigError
+from loom.memory._bring_back import MATCHES_WANTED, new_request, quotation
+from loom.memory._compaction import Compactor, Plan, digest_tokens, opening_of, tail_tokens
+from loom.memory._conversation import Conversation
+from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
+from loom.memory._layout import LastFit, Layout, View
+from loom.memory._ledger import Tools, reference
+from loom.memory._search import Search, WordSearch
+from loom.memory._summarizer import Summarizer, catch_up
+from loom.memory._usage import correction, fingerprint, schema_message
+from loom.memory._window import build_window, digest_message, is_quick_to_count, window_of
+from loom.message import Message, TokenCounter, User, count_tokens
+from loom.message.counting import DEFAULT_COUNTER
+from loom.stream import Compacted, emit
+
+logger = logging.getLogger("loom.memory")
+
+_SUMMARY_SHARE = 0.3  # of the room
+_MOST_KEPT_SHARE = 0.5  # of the room, whatever a summarizer's keep rule says
+_LEAST_GROWTH = 0.15  # of the room, which the digest leaves free
+_QUOTATION_SHARE = 0.2  # of the budget
+_LONGEST_QUOTATION = 2000  # tokens
+
+
+@frozen
+class Memory:
+    """Keeps a conversation's window within a budget. It holds no state, so users can share one.
+
+    Attributes:
+        budget: The most tokens in a request, tool schemas included. The reply is not.
+        token_counter: Gives the size of a message.
+        summarizer: Adds a model's summary to the digest. Its triggers also start a compaction.
+        digest_writer: Writes the record of the messages that have left the window.
+        search: Finds earlier messages, for `fit` and `recall`.
+    """
+
+    budget: int
+    token_counter: TokenCounter = field(default=DEFAULT_COUNTER, kw_only=True)
+    summarizer: Summarizer | None = field(default=None, kw_only=True)
+    digest_writer: DigestWriter = field(default=QuotingDigestWriter(), kw_only=True)
+    search: Search = field(default=WordSearch(), kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.budget, int) or self.budget < 1:
+            raise ConfigError(f"budget is a positive number of tokens, not {self.budget!r}.")
+
+    async def fit(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> Conversation:
+        """`conversation` with a window that fits. Call it before each request.
+
+        It compacts only when it must. If a new request asks about messages that have left the
+        window, it quotes them just before the request.
+
+        Args:
+            tools: The request's tools, whose schemas count towards the budget.
+            instructions: They open the window, in place of those of the last call.
+
+        Raises:
+            BudgetError: if the instructions, tools, pins, facts and request alone do not fit.
+        """
+        fitted = await self._measured_aside(conversation, tools, instructions)
+        if _tokens(fitted) > self.budget:
+            fitted = await self._compact(fitted, tools)
+        elif self.summarizer:
+            summarizer = self.summarizer.within(self.budget)
+            if summarizer.fires(fitted.window, _tokens(fitted)):
+                fitted = await self._compact(fitted, tools, triggered_by=summarizer)
+        request = new_request(conversation) if fitted.view.layout.cut else None
+        return fitted if request is None else await self._bring_back(fitted, request, tools)
+
+    async def compact(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> Conversation:
+        """`conversation` compacted now, whatever its size. It takes and raises what `fit` does."""
+        measured = await self._measured_aside(conversation, tools, instructions)
+        return await self._compact(measured, tools)
+
+    async def recall(
+        self, conversation: Conversation, query: str, *, limit: int = 10
+    ) -> tuple[Message, ...]:
+        """Original messages that this Memory's search finds, or that "m12" names, best first."""
+        return tuple(message for _, message in await self.find(conversation, query, limit=limit))
+
+    async def find(
+        self, conversation: Conversation, query: str, *, limit: int = 10
+    ) -> list[tuple[int, Message]]:
+        """The same as `recall`, with each message's number."""
+        named = conversation.referenced(query)
+        if named is not None:
+            return named[:limit]
+        matches = await self.search.search(conversation.messages, query, limit)
+        return conversation.numbered(match.position for match in matches)
+
+    def measure(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> int:
+        """The tokens of a request with the window as it stands."""
+        return _tokens(self._measured(_checked(conversation), tools, instructions))
+
+    def least(
+        self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
+    ) -> int:
+        """The tokens that no compaction can free. It raises the BudgetError that `fit` would."""
+        layout = evolve(_checked(conversation).view.layout, instructions=instructions or None)
+        schemas = count_tokens(schema_message(tools), self.token_counter)
+        compactor = Compactor(conversation.messages, layout, self.token_counter)
+        return compactor.fixed_tokens(self.budget, schemas)
+
+    def _measured(
+        self, conversation: Conversation, tools: Tools, instructions: str | None
+    ) -> Conversation:
+        """The conversation under these instructions, with the size of its request on record."""
+        log, layout, last = (
+            conversation.messages,
+            conversation.view.layout,
+            conversation.view.last_fit,
+        )
+        schemas = schema_message(tools)
+        frame = fingerprint(instructions, schemas)
+        outdated = last is not None and last.frame != frame
+        if outdated:
+            layout = evolve(layout, changed=len(log))
+        if layout.instructions != (instructions or None):
+            layout = evolve(layout, instructions=instructions or None)
+        counter = self.token_counter
+        tokens = window_of(log, layout).tokens(counter) + count_tokens(schemas, counter)
+        excess = 0 if outdated else correction(conversation, tokens, self.budget)
+        view = View(layout, LastFit(frame, len(log), tokens, excess))
+        unchanged = layout is conversation.view.layout and view.last_fit == last
+        return conversation if unchanged else Conversation(log, view=view)
+
+    async def _measured_aside(
+        self, conversation: Conversation, tools: Tools, instructions: str | None
+    ) -> Conversation:
+        """`_measured`, in a worker thread if there is much to count."""
+        log, layout = _checked(conversation).messages, conversation.view.layout
+        reusable = layout.instructions == (instructions or None)
+        if is_quick_to_count(log, layout, self.token_counter, reusable=reusable):
+            return self._measured(conversation, tools, instructions)
+        return await to_thread.run_sync(self._measured, conversation, tools, instructions)
+
+    async def _compact(
+        self, conversation: Conversation, tools: Tools, triggered_by: Summarizer | None = None
+    ) -> Conversation:
+        log, before = conversation.messages, conversation.view.layout
+        plan = await to_thread.run_sync(self._plan, conversation, tools, triggered_by)
+        if plan is None:
+            return conversation
+        with tracing.span("compact", {"loom.tokens_before": _tokens(conversation)}) as attributes:
+            layout = await self._summarized(conversation, plan, tools)
+            layout = await self._digested(conversation, plan, layout, tools)
+            compacted = Conversation(log, view=View(layout))
+            compacted = await self._measured_aside(compacted, tools, before.instructions)
+            attributes["loom.tokens_after"] = _tokens(compacted)
+            attributes["loom.messages_left"] = len(plan.leaving)
+        await _announce(
+            Compacted(
+                left=tuple(map(before.number, plan.leaving)),
+                clipped=tuple(before.number(position) for position, _ in layout.clipped),
+                tokens_before=_tokens(conversation),
+                tokens_after=_tokens(compacted),
+                summarized=layout.summary is not before.summary,
+            )
+        )
+        return compacted
+
+    def _plan(
+        self, conversation: Conversation, tools: Tools, triggered_by: Summarizer | None
+    ) -> Plan | None:
+        """What stays in the window, or None if a compaction would gain nothing."""
+        log, layout, last = (
+            conversation.messages,
+            conversation.view.layout,
+            conversation.view.last_fit,
+        )
+        assert last is not None
+        fixed = self.least(conversation, tools=tools, instructions=layout.instructions)
+        # Where the provider counts more than the counter does, the room is smaller by as much.
+        limit = self.budget * last.tokens // max(_tokens(conversation), last.tokens, 1)
+        room = max(limit - fixed, (self.budget - fixed) // 8)
+        compactor = Compactor(log, layout, self.token_counter)
+        # The window may be far below its budget, and must still come out smaller than it is.
+        filled = min(room, last.tokens - fixed)
+        if triggered_by is None:
+            plan = compactor.plan(room, tail=tail_tokens(filled), digest=digest_tokens(filled))
+            return plan if plan.leaving or _tokens(conversation) > self.budget else None
+
+        start = max(layout.first(log), layout.cut)
+        plan = compactor.plan(
+            room,
+            tail=int(room * _MOST_KEPT_SHARE),
+            digest=digest_tokens(filled) // 2,
+            earliest=start + triggered_by.keep_from(log[start:], 0),
+        )
+        before = count_tokens(conversation.window, triggered_by.config.token_counter)
+        staying = evolve(plan.layout, shown=layout.shown, summary_shown=layout.summary_shown)
+        is_progress = triggered_by.is_progress(build_window(log, staying).messages, before)
+        return plan if plan.leaving and is_progress else None
+
+    async def _summarized(self, conversation: Conversation, plan: Plan, tools: Tools) -> Layout:
+        """The planned layout, with the summary brought up to its cut if the model allows."""
+        log, layout, before = conversation.messages, plan.layout, conversation.view.layout
+        if self.summarizer:
+            start = max(layout.summarized, layout.first(log))
+            summary, read = await catch_up(
+                self.summarizer.within(self.budget),
+                layout.summary,
+                conversation.numbered(range(start, layout.cut)),
+                missed=max(before.cut - start, 0),
+                window=conversation.window,
+                tools=tools,
+            )
+            layout = evolve(layout, summary=summary, summarized=start + read)
+        if layout.summary is None:
+            return layout
+        if self._added(plan.layout, layout) > plan.free:
+            layout = evolve(layout, summary=evolve(layout.summary, facts={}, sources={}))
+        assert layout.summary is not None
+        tokens = min(int(plan.room * _SUMMARY_SHARE), plan.free)
+        while tokens > 0:
+            shown = evolve(layout, summary_shown=opening_of(layout.summary.text, tokens) or None)
+            if self._added(plan.layout, shown) <= plan.free:
+                return shown
+            tokens //= 2
+        return layout
+
+    async def _digested(
+        self, conversation: Conversation, plan: Plan, layout: Layout, tools: Tools
+    ) -> Layout:
+        """`layout` with a new digest, in the room that the plan and the summary leave."""
+        before = conversation.view.layout
+        free = plan.free - self._added(plan.layout, evolve(layout, shown="…"))
+        previous = before.held_back or before.shown
+        material = DigestMaterial(
+            conversation=conversation,
+            previous=previous,
+            leaving=conversation.numbered(plan.leaving),
+            staying=conversation.numbered(plan.staying),
+            tools=tools,
+            tokens=max(min(plan.digest, max(free - int(plan.room * _LEAST_GROWTH), free // 2)), 0),
+            token_counter=self.token_counter,
+        )
+        has_left = plan.leaving or before.cut > before.opening + len(before.kept) or previous
+        text = await self.digest_writer.write(material) if has_left and material.tokens else ""
+        lines = text.splitlines()
+        while lines and self.token_counter(User(text)) > material.tokens:
+            lines = lines[1 + len(lines) // 16 :]
+            text = "\n".join(lines)
+        if self._added(plan.layout, evolve(layout, shown=text)) > plan.free:
+            text = ""
+        # A large request squeezes the digest for one turn. That must not lose its oldest entries.
+        squeezed = 2 * len(text) < len(previous) and 2 * plan.room < self.budget
+        return evolve(layout, shown=text, held_back=previous if squeezed else None)
+
+    def _added(self, before: Layout, after: Layout) -> int:
+        """How many more tokens the digest message of `after` takes than that of `before`."""
+        old, new = (count_tokens(digest_message(x), self.token_counter) for x in (before, after))
+        return new - old
+
+    async def _bring_back(self, fitted: Conversation, request: int, tools: Tools) -> Conversation:
+        """`fitted`, with a quotation of the earlier messages that the request asks about."""
+        log = fitted.messages
+        matches = await self.search.search(log, log[request].text, MATCHES_WANTED)
+        if not any(match.position < fitted.view.layout.cut for match in matches):
+            return fitted
+        most = min(int(self.budget * _QUOTATION_SHARE), _LONGEST_QUOTATION)
+        text = await to_thread.run_sync(quotation, fitted, request, matches, most)
+        if not text:
+            return fitted
+        if self.token_counter(User(text)) > self.budget - _tokens(fitted):
+            # The window is nearly full, so this only brings the next compaction forward.
+            fitted = await self._compact(fitted, tools)
+            most = min(most, (self.budget - _tokens(fitted)) * 3 // 4)
+            text = await to_thread.run_sync(quotation, fitted, request, matches, most)
+        size, (layout, last) = (
+            self.token_counter(User(text)),
+            (fitted.view.layout, fitted.view.last_fit),
+        )
+        if not text or size > self.budget - _tokens(fitted):
+            return fitted
+        assert last is not None
+        layout = evolve(layout, brought_back=(*layout.brought_back, (request, text)))
+        return Conversation(log, view=View(layout, evolve(last, tokens=last.tokens + size)))
+
+
+def _checked(conversation: Conversation) -> Conversation:
+    if not isinstance(conversation, Conversation):
+        raise ConfigError("Memory works on a Conversation: wrap the messages in one.")
+    return conversation
+
+
+def _tokens(measured: Conversation) -> int:
+    """The size of the request that was measured last, as the provider is expected to count it."""
+    last = measured.view.last_fit
+    assert last is not None
+    return last.tokens + last.correction
+
+
+async def _announce(event: Compacted) -> None:
+    logger.info(
+        "Compacted: %d messages left the window%s, %d clipped; %d tokens freed, %d remain",
+        len(event.left),
+        f" ({reference(event.left[0])} to {reference(event.left[-1])})" if event.left else "",
+        len(event.clipped),
+        event.tokens_freed,
+        event.tokens_after,
+    )
+    await emit(event)

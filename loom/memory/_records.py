@@ -1,0 +1,193 @@
+"""JSON results: showing them without spaces, and splitting them into records and tables."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from attrs import evolve
+
+from loom.memory._pieces import SHORT, Piece, split_text
+from loom.message import ToolCall
+
+_Value: TypeAlias = "str | bool | list[_Value] | dict[str, _Value] | None"
+"""Parsed JSON. Numbers stay text, so that they keep their spelling."""
+
+_Record: TypeAlias = dict[str, _Value]
+
+_STRING_OR_SPACES = re.compile(r'("(?:[^"\\]++|\\.)*+")|[ \t]++')
+_FILE_ARGUMENT = re.compile(r"path|file(?<!profile)", re.IGNORECASE)
+_FILE_NAME = re.compile(
+    r"(?<!\S)(?:[.~]*/\w|(?:[\w~.:-]++[/\\])*+[\w-]*+(?:\.[A-Za-z]\w*+)++(?![@\w]))"
+)
+_NEEDS_QUOTES = re.compile(r'[|"\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|, \w+: |^$')
+_SHORT_NESTED = 120  # characters; a nested list or object up to this size is a field like any other
+_WIDEST_RECORD = 24  # fields; an object with more, all holding digits, is a lookup table
+_DEEPEST = 24
+
+
+def without_spaces(text: str) -> str:
+    """One-line JSON without the spaces between its tokens. Any other text is returned as it is."""
+    if (", " not in text and ": " not in text) or "\n" in text.strip() or _parse(text) is None:
+        return text
+    return "".join(filter(None, _STRING_OR_SPACES.split(text)))
+
+
+def names_a_file(call: ToolCall) -> bool:
+    """Whether the call may have read a file, whose text a later edit would have to match."""
+    waiting: list[object] = [call.args]
+    while waiting:
+        match waiting.pop():
+            case str(text) if _FILE_NAME.search(text):
+                return True
+            case dict(fields):
+                if any(map(_FILE_ARGUMENT.search, fields)):
+                    return True
+                waiting += fields.values()
+            case list(items) | tuple(items):
+                waiting += items
+    return False
+
+
+def split_json(text: str) -> list[Piece] | None:
+    """A JSON object or array as records and tables, or None if `text` is not one.
+
+    A record keeps all of its short fields. Its long ones follow it, with it as their parent.
+    """
+    value = _parse(text)
+    if value is None:
+        return None
+    pieces: list[Piece] = []
+    _add_value(pieces, "", value, None)
+    return pieces
+
+
+def _parse(text: str) -> _Value:
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    try:
+        value: _Value = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
+    level = [value]
+    for _ in range(_DEEPEST):
+        level = [child for parent in level for child in _children(parent)]
+    return None if level else value
+
+
+def _children(value: _Value) -> list[_Value]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
+
+
+def _add(pieces: list[Piece], text: str, parent: int | None, *, is_row: bool = False) -> int:
+    pieces.append(Piece(text, parent, is_row=is_row))
+    return len(pieces) - 1
+
+
+def _add_value(pieces: list[Piece], name: str, value: _Value, parent: int | None) -> None:
+    label = f"{name}: " if name else ""
+    if isinstance(value, str):
+        heading, first = _add(pieces, label.strip(), parent) if name else parent, len(pieces)
+        for piece in split_text(value):
+            above = heading if piece.parent is None else first + piece.parent
+            pieces.append(evolve(piece, parent=above))
+    elif groups := _rows(value):
+        _add_table(pieces, name, groups, parent)
+    elif isinstance(value, dict) and value and not _is_lookup_table(value):
+        short, long = _split_fields(value)
+        if short:
+            parent = _add(pieces, label + _fields(short), parent)
+        for key, field in long.items():
+            _add_value(pieces, f"{name}.{key}" if name else key, field, parent)
+    elif len(whole := _inline(value)) <= SHORT:
+        _add(pieces, label + whole, parent)
+    else:
+        parent = _add(pieces, label.strip(), parent, is_row=True) if name else parent
+        items = [{k: v} for k, v in value.items()] if isinstance(value, dict) else _children(value)
+        for item in items:
+            first = len(pieces)
+            _add_value(pieces, "", item, parent)
+            pieces[first:] = [evolve(piece, is_row=True) for piece in pieces[first:]]
+
+
+def _add_table(
+    pieces: list[Piece], name: str, groups: list[list[_Record]], parent: int | None
+) -> None:
+    """Add a heading that names the columns, then one piece for each group of rows."""
+    split = [[_split_fields(dict(_flattened(row))) for row in group] for group in groups]
+    rows = [short for group in split for short, _ in group]
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    uniform = 0 < len(columns) * len(rows) <= 2 * sum(map(len, rows))
+    heading = f"{name} ({'|'.join(columns)}):".lstrip() if uniform else f"{name or 'items'}:"
+    parent = _add(pieces, heading, parent, is_row=True)
+
+    def cells(row: _Record) -> str:
+        if not uniform:
+            return _fields(row)
+        return "|".join(_inline(row[key]) if key in row else "" for key in columns)
+
+    for group in split:
+        index = _add(pieces, " + ".join(cells(short) for short, _ in group), parent, is_row=True)
+        for _, long in group:
+            for key, field in long.items():
+                _add_value(pieces, key, field, index)
+        pieces[index:] = [evolve(piece, is_row=True) for piece in pieces[index:]]
+
+
+def _rows(value: _Value) -> list[list[_Record]] | None:
+    """The rows of a table, if `value` is one. Rows that came in a short list stay in one group."""
+    items = _children(value)
+    if isinstance(value, dict):
+        records = [item for item in items if isinstance(item, dict)]
+        # Objects under different names are a table only if they are things of one kind.
+        if len(items) < 2 or len(records) < len(items) or not set(records[0]) & set(records[1]):
+            return None
+        return [
+            [row if key in row.values() else {"(key)": key, **row}]
+            for key, row in zip(value, records, strict=True)
+        ]
+    groups = [item if isinstance(item, list) and 0 < len(item) <= 4 else [item] for item in items]
+    rows = [[row for row in group if isinstance(row, dict)] for group in groups]
+    return rows if rows == groups and sum(map(len, rows)) > 1 else None
+
+
+def _is_lookup_table(record: _Record) -> bool:
+    return len(record) > _WIDEST_RECORD and all(
+        isinstance(value, str) and any(map(str.isdigit, value)) for value in record.values()
+    )
+
+
+def _flattened(record: _Record) -> Iterator[tuple[str, _Value]]:
+    """The fields of a row, with a column for each field of the objects in it."""
+    for key, value in record.items():
+        if isinstance(value, dict) and 0 < len(value) <= 8:
+            yield from ((f"{key}.{inner}", field) for inner, field in value.items())
+        else:
+            yield key, value
+
+
+def _split_fields(record: _Record) -> tuple[_Record, _Record]:
+    """The short fields, with plain values ahead of nested ones, and the long fields."""
+    short: _Record = {}
+    long: _Record = {}
+    for key, value in sorted(record.items(), key=lambda field: bool(_children(field[1]))):
+        limit = _SHORT_NESTED if _children(value) else SHORT
+        (short if len(_inline(value)) <= limit else long)[key] = value
+    return short, long
+
+
+def _fields(record: _Record) -> str:
+    return ", ".join(f"{key}: {_inline(value)}" for key, value in record.items())
+
+
+def _inline(value: _Value) -> str:
+    if isinstance(value, dict):
+        return f"{{{_fields(value)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, str) and not _NEEDS_QUOTES.search(value):
+        return value
+    # Half of a surrogate pair cannot be sent, so it stays an escape.
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
