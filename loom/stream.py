@@ -1,27 +1,61 @@
 """Events, and the writer that carries them to whoever streams the running graph."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeAlias
 
-from attrs import frozen
+from attrs import evolve, field, frozen
+
+__all__ = [
+    "CheckpointSaved",
+    "Compacted",
+    "Custom",
+    "Event",
+    "ModelFinished",
+    "ModelStarted",
+    "NodeFinished",
+    "NodeStarted",
+    "Paused",
+    "TextDelta",
+    "ThinkingDelta",
+    "ToolFinished",
+    "ToolStarted",
+    "Writer",
+    "current_writer",
+    "emit",
+    "events_from",
+    "writing_to",
+]
+
+
+@frozen
+class _FromNode:
+    """`node` is the path of the node that caused the event. The graph fills it in."""
+
+    node: str = field(default="", kw_only=True, eq=False)
 
 
 @frozen
 class NodeStarted:
+    """A node is about to run."""
+
     node: str
     step: int
 
 
 @frozen
 class NodeFinished:
+    """A node's update has been applied and saved."""
+
     node: str
     step: int
 
 
 @frozen
-class CheckpointSaved:
+class CheckpointSaved(_FromNode):
+    """A checkpoint has been stored. `node` is START for the save of a run's input."""
+
     thread: str
     step: int
     checkpoint: int
@@ -29,13 +63,15 @@ class CheckpointSaved:
 
 @frozen
 class Paused:
+    """The run has paused on a node's `Interrupt`. These come last, one for each pause."""
+
     node: str
     value: object
     id: str
 
 
 @frozen
-class Custom:
+class Custom(_FromNode):
     """Whatever a node wants to tell its listener: `await emit(Custom("progress", 0.5))`."""
 
     name: str
@@ -43,24 +79,30 @@ class Custom:
 
 
 @frozen
-class ModelStarted:
+class ModelStarted(_FromNode):
+    """A call to a model has begun."""
+
     model: str
 
 
 @frozen
-class TextDelta:
+class TextDelta(_FromNode):
     """The next piece of a model's reply."""
 
     text: str
 
 
 @frozen
-class ThinkingDelta:
+class ThinkingDelta(_FromNode):
+    """The next piece of a model's reasoning."""
+
     text: str
 
 
 @frozen
-class ModelFinished:
+class ModelFinished(_FromNode):
+    """A model's reply is complete. The counts are None if the provider gave none."""
+
     model: str
     stop_reason: str | None
     input_tokens: int | None
@@ -68,13 +110,17 @@ class ModelFinished:
 
 
 @frozen
-class ToolStarted:
+class ToolStarted(_FromNode):
+    """A tool call has begun."""
+
     tool: str
     call_id: str
 
 
 @frozen
-class ToolFinished:
+class ToolFinished(_FromNode):
+    """A tool call has its result. `reused` means that an earlier call's result was used."""
+
     tool: str
     call_id: str
     is_error: bool
@@ -82,7 +128,7 @@ class ToolFinished:
 
 
 @frozen
-class Compacted:
+class Compacted(_FromNode):
     """Messages left the window, or were clipped in it. `left` holds positions in the log."""
 
     left: tuple[int, ...]
@@ -93,6 +139,7 @@ class Compacted:
 
     @property
     def tokens_freed(self) -> int:
+        """How many tokens smaller the window is."""
         return self.tokens_before - self.tokens_after
 
 
@@ -110,7 +157,10 @@ Event: TypeAlias = (
     | ToolFinished
     | Compacted
 )
+"""Anything that a run can emit. Each has `node`, the path of the node that caused it."""
+
 Writer: TypeAlias = Callable[[Event], Awaitable[None]]
+"""Takes each event to a listener."""
 
 _writer: ContextVar[Writer | None] = ContextVar("loom_writer", default=None)
 
@@ -132,3 +182,20 @@ def writing_to(writer: Writer | None) -> Iterator[None]:
         yield
     finally:
         _writer.reset(token)
+
+
+def events_from(name: str) -> AbstractContextManager[None]:
+    """Put `name` in front of the path of each event of this block.
+
+    A `Paused` is left out. It is from a run that the block started, which the listener could not
+    resume, so the block must return an `Interrupt` of its own to pass the question on.
+    """
+    outer = _writer.get()
+    if outer is None:
+        return writing_to(None)
+
+    async def write(event: Event) -> None:
+        if not isinstance(event, Paused):
+            await outer(evolve(event, node=f"{name}/{event.node}" if event.node else name))
+
+    return writing_to(write)

@@ -9,9 +9,13 @@ from loom.errors import MissingExtraError
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer, TracerProvider
 
+__all__ = ["Attributes", "disable_tracing", "enable_tracing", "span", "tracer"]
+
 Attributes: TypeAlias = dict[str, str | int | bool | tuple[str, ...]]
+"""The attributes of a span."""
 
 tracer: "Tracer | None" = None
+"""The tracer in use, or None while tracing is off."""
 
 
 def enable_tracing(provider: "TracerProvider | None" = None) -> None:
@@ -25,6 +29,7 @@ def enable_tracing(provider: "TracerProvider | None" = None) -> None:
 
 
 def disable_tracing() -> None:
+    """Stop recording spans."""
     global tracer
     tracer = None
 

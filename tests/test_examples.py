@@ -93,7 +93,7 @@ def test_a_transcript_is_read_as_windows_saves_it_and_a_damaged_one_is_named(run
 # Runs the bot, and kills it just before or just after its nth save.
 KILLER = """
 import os, runpy, signal, sys
-from loom.graph.journal import Journal
+from loom.graph._thread import ThreadWriter
 
 moment, script = int(sys.argv[1]), sys.argv[2]
 
@@ -110,7 +110,7 @@ def watched(save):
         return saved
     return saving
 
-Journal.open, Journal.commit = watched(Journal.open), watched(Journal.commit)
+ThreadWriter.open, ThreadWriter.save = watched(ThreadWriter.open), watched(ThreadWriter.save)
 sys.argv = sys.argv[2:]
 sys.path.insert(0, os.path.dirname(script))
 runpy.run_path(script, run_name="__main__")

@@ -1,11 +1,10 @@
 """A small typed graph whose nodes return commands."""
 
+from loom.graph._builder import Builder
 from loom.graph._cache import ThreadCache
 from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold
-from loom.graph.builder import Builder
-from loom.graph.commands import END, START, Command, Interrupt, Middleware, Node, Update
-from loom.graph.context import Runtime, runtime
-from loom.graph.errors import (
+from loom.graph._commands import END, START, Command, Interrupt, Middleware, Node, Update
+from loom.graph._errors import (
     CheckpointError,
     GraphBuildError,
     GraphError,
@@ -20,11 +19,12 @@ from loom.graph.errors import (
     ThreadPendingError,
     UpdateConflictError,
 )
-from loom.graph.events import Events
-from loom.graph.graph import Graph
-from loom.graph.middleware import retry, timeout
-from loom.graph.records import fold_checkpoints, replay_state
-from loom.graph.snapshot import Location, Pause, Snapshot
+from loom.graph._events import Events
+from loom.graph._format import fold_checkpoints, replay_state
+from loom.graph._graph import Graph
+from loom.graph._middleware import retry, timeout
+from loom.graph._runtime import Runtime, runtime
+from loom.graph._snapshot import Location, Pause, Snapshot
 from loom.stream import CheckpointSaved, Custom, Event, NodeFinished, NodeStarted, Paused, emit
 
 __all__ = [

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
-from loom.graph.snapshot import Location
+from loom.graph._snapshot import Location
 
 
 class Checkpoint(NamedTuple):

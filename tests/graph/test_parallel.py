@@ -67,7 +67,6 @@ async def test_branches_overlap_and_apply_in_the_order_they_were_added():
         ([put(count=1), put(answer="x")], State(count=1, answer="x")),
         ([put(count=1), put(count=1)], State(count=1)),
         ([put(count=5), plus(1)], State(count=6)),
-        ([at_least(1), at_least(3), at_least(2)], State(count=3)),
         ([entry("a", 1), entry("b", 2)], State(table={"a": 1, "b": 2})),
     ],
 )
@@ -85,6 +84,7 @@ async def test_updates_that_lose_nothing_are_merged(updates, expected):
         (entry("k", 1), entry("k", 2), "table.k"),
         (entry("a", 1), put(table={"b": 2}), "table.a"),
         (unless_set("a"), unless_set("b"), "answer"),
+        (at_least(1), at_least(2), "count"),
     ],
 )
 async def test_a_discarded_change_is_a_conflict(first, last, field):
@@ -133,7 +133,7 @@ async def test_a_join_waits_for_a_branch_with_a_loop_of_its_own():
 
 
 async def test_a_failure_cancels_siblings_that_do_not_finish(db, monkeypatch):
-    monkeypatch.setattr("loom.graph.run.GRACE", 0.01)
+    monkeypatch.setattr("loom.graph._step.GRACE", 0.01)
     for storage in (None, db):
         with pytest.raises(NodeError, match="'bad'"):
             await fan(storage, slow=returns(None, 1000), bad=raises(OSError())).execute(State())
@@ -167,7 +167,7 @@ async def test_the_join_runs_once_after_a_branch_has_paused(db):
 
 @pytest.mark.parametrize(
     ("early", "late", "count"),
-    [(put(count=1), put(count=2), None), (plus(1), plus(2), 3), (at_least(1), at_least(2), 2)],
+    [(put(count=1), put(count=2), None), (plus(1), plus(2), 3), (at_least(1), at_least(2), None)],
 )
 async def test_a_pause_does_not_hide_two_branches_setting_one_field(db, early, late, count):
     async def later(state):
@@ -244,14 +244,14 @@ def in_order(entry):
     ("first", "last"),
     [
         (add("a"), add("b")),
-        (add("a"), put(log=("b",))),
+        (put(log=("a",)), put(log=("b",))),
         (if_new("x"), if_new("x")),
         (in_order("z"), in_order("y")),
-        (plus(1), put(count=7)),
+        (plus(1), plus(2)),
+        (at_least(1), at_least(2)),
         (put(count=1), put(count=2)),
         (entry("k", 1), entry("k", 2)),
         (entry("a", 1), entry("b", 2)),
-        (entry("a", 1), put(table={"b": 2})),
     ],
 )
 async def test_a_pause_does_not_change_how_a_step_ends(db, paused, first, last):
@@ -262,7 +262,7 @@ async def test_a_pause_does_not_change_how_a_step_ends(db, paused, first, last):
     await graph.execute(State(), thread="t")
     db.checkpointer.cache.discard("t")
     found = await outcome(graph.resume("t", put(answer="yes")))
-    assert found == expected or found[1] == expected[1] == ("a", "b")
+    assert found == expected
 
 
 async def test_appends_keep_node_order_over_saves_failures_and_several_pauses(db):

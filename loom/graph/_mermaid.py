@@ -3,16 +3,17 @@
 from collections.abc import Collection
 from enum import Enum
 
-from loom.graph.commands import END, START
-from loom.graph.wiring import Edge, Wiring
+from loom.graph._commands import END, START
+from loom.graph._wiring import Edge, Wiring
 
 
-def to_mermaid(wiring: Wiring, subgraphs: Collection[str]) -> str:
+def to_mermaid(wiring: Wiring, nested: Collection[str]) -> str:
+    """Draw the edges. The `nested` nodes, which run others, get a double border."""
     ids = {START: START, END: END} | {name: f"n{index}" for name, index in wiring.order.items()}
     lines = [f'{START}(["START"])']
     for name in wiring.order:
         box = f"[{_quoted(name)}]"
-        lines.append(ids[name] + (f"[{box}]" if name in subgraphs else box))
+        lines.append(ids[name] + (f"[{box}]" if name in nested else box))
     lines.append(f'{END}(["END"])')
     for source, edges in wiring.edges.items():
         for edge in edges:

@@ -1,13 +1,13 @@
 """A graph's edges: which are wrong, which fire, and which nodes must wait."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import CoroutineType
 from typing import Any
 
 from attrs import frozen
 
-from loom.graph.commands import END, START
-from loom.graph.errors import blame
+from loom.graph._commands import END, START
+from loom.graph._errors import blame
 
 
 @frozen
@@ -38,6 +38,8 @@ def _refuse_async(answer: object) -> object:
 
 
 class Wiring:
+    """The edges of one graph. `order` gives each node's rank in node order."""
+
     def __init__(self, nodes: Sequence[str], edges: Sequence[Edge]) -> None:
         self.order = {name: index for index, name in enumerate(nodes)}
         self.edges: dict[str, list[Edge]] = {name: [] for name in (START, *nodes)}
@@ -51,6 +53,7 @@ class Wiring:
         self._gates: dict[str, frozenset[str]] = {}
 
     def problems(self) -> Iterator[str]:
+        """Describe each mistake in the edges."""
         for source in self.edges:
             if source == END:
                 yield "An edge leaves END."
@@ -83,19 +86,22 @@ class Wiring:
             blame(prefix + source, error)
         return targets
 
-    def schedule(self, due: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def schedule(self, due: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The nodes that run now, in the order they were added, and the joins that wait."""
-        due = sorted(set(due), key=self.order.__getitem__)
+        if len(due) < 2:
+            return due, ()
+        names = sorted(set(due), key=self.order.__getitem__)
         waiting = {
             name
-            for name in due
+            for name in names
             if len(self._sources[name]) > 1 and any(self._awaits(name, other) for other in due)
         }
-        if len(waiting) == len(due):
-            return tuple(due), ()
-        return tuple(n for n in due if n not in waiting), tuple(n for n in due if n in waiting)
+        if len(waiting) == len(names):
+            return tuple(names), ()
+        return tuple(n for n in names if n not in waiting), tuple(n for n in names if n in waiting)
 
     def _awaits(self, join: str, other: str) -> bool:
+        """Say whether `join` must wait for the branch that is now at `other`."""
         if other == join or join not in self._reach(other):
             return False
         if other not in self._reach(join):

@@ -1,21 +1,24 @@
 """Ready-made middleware: functions from a node to a node."""
 
+import random
 from collections.abc import Callable
 
+import anyio
+
 from loom.errors import ConfigError, LoomError
-from loom.graph.commands import Command, Middleware, Node, S
-from loom.graph.context import runtime
-from loom.graph.errors import NodeError, NodeTimeoutError
+from loom.graph._commands import Command, Middleware, Node, S
+from loom.graph._errors import NodeError, NodeTimeoutError
+from loom.graph._runtime import runtime
 
 
-def _may_pass(error: Exception) -> bool:
+def _may_be_transient(error: Exception) -> bool:
     return isinstance(error, NodeError) or not isinstance(error, LoomError)
 
 
 def retry(
     attempts: int = 3,
     *,
-    when: Callable[[Exception], bool] = _may_pass,
+    when: Callable[[Exception], bool] = _may_be_transient,
     delay: float = 0.5,
     max_delay: float = 30.0,
 ) -> Middleware[S]:
@@ -29,10 +32,6 @@ def retry(
 
     def wrap(node: Node[S]) -> Node[S]:
         async def retried(state: S) -> Command[S]:
-            import random
-
-            import anyio
-
             pause, before = delay, runtime().state
             for _ in range(attempts - 1):
                 try:
@@ -58,8 +57,6 @@ def timeout(seconds: float) -> Middleware[S]:
 
     def wrap(node: Node[S]) -> Node[S]:
         async def timed(state: S) -> Command[S]:
-            import anyio
-
             with anyio.move_on_after(seconds):
                 return await node(state)
             raise NodeTimeoutError(runtime().node, f"it timed out after {seconds:g} seconds")

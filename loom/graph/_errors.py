@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from loom.errors import ConfigError, LoomError
-from loom.graph.commands import START
-from loom.graph.snapshot import Snapshot
+from loom.graph._commands import START
+from loom.graph._snapshot import Snapshot
 
 
 class GraphError(LoomError):
-    """The base of the errors below. They survive pickling, whatever their arguments."""
+    """The base of the graph's errors. They all survive pickling."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return BaseException.__new__, (type(self), *self.args), vars(self)
 
 
 class GraphBuildError(GraphError):
-    """`problems` lists every mistake that was found."""
+    """A graph is wired wrongly. `problems` lists every mistake that was found."""
 
     def __init__(self, name: str, problems: Sequence[str]) -> None:
         super().__init__("\n- ".join([f"The graph {name!r} cannot be built:", *problems]))
@@ -41,14 +41,14 @@ class StepLimitError(GraphError):
 
 
 class UpdateConflictError(GraphError):
-    """The order of parallel branches would decide a field's value, and discard a change."""
+    """Merging the parallel `nodes` would lose the change that one made to `field`."""
 
     def __init__(self, path: Sequence[object], nodes: Sequence[str]) -> None:
         field = ".".join(map(str, path))
         super().__init__(
             f"The parallel nodes {' and '.join(map(repr, nodes))} both change {field!r}, and one "
-            "change would be lost. Give each its own field, or compute the new value from the "
-            "state that the Update is given."
+            "change would be lost. Give each its own field, or have each add to the value in the "
+            "state that its Update is given."
         )
         self.field = field
         self.nodes = tuple(nodes)
@@ -90,6 +90,7 @@ class CheckpointError(GraphError):
 
 
 def check_positive(name: str, count: int | None) -> None:
+    """Refuse a count below 1 for the option `name`."""
     if count is not None and count < 1:
         raise ConfigError(f"{name} must be at least 1, not {count}.")
 
