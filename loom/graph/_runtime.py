@@ -24,12 +24,17 @@ class Runtime:
         parallel: Whether the node, or a subgraph around it, shares its step with another.
     """
 
+    thread: str | None
+    node: str
+    step: int
+    parallel: bool
+
     def __init__(self, call: NodeCall) -> None:
         self._call, runner = call, call.runner
-        self.thread: str | None = runner.run.thread
-        self.node: str = runner.prefix + call.name
-        self.step: int = runner.progress.step + 1
-        self.parallel: bool = runner.in_parallel or call.branch.merge is not None
+        self.thread = runner.run.thread
+        self.node = runner.prefix + call.name
+        self.step = runner.progress.step + 1
+        self.parallel = runner.in_parallel or call.branch.merge is not None
 
     def __repr__(self) -> str:
         return f"Runtime(thread={self.thread!r}, node={self.node!r}, step={self.step})"
