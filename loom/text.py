@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 import regex
-from Stemmer import Stemmer
+from Stemmer import Stemmer  # type: ignore[import-not-found]
 
 __all__ = ["iter_terms", "terms"]
 
@@ -109,7 +109,9 @@ def _whole_and_parts(token: str) -> list[str]:
     else:
         for joint in _JOINTS:
             if len(parts := joint.split(token)) > 1:
-                return [_fold(token), *(term for part in parts for term in _whole_and_parts(part))]
+                trimmed = (part.strip("-_.+") for part in parts)  # `a/../__b__` gives `a` and `b`.
+                inner = (term for part in trimmed if part for term in _whole_and_parts(part))
+                return [_fold(token), *inner]
     parts = _INNER_JOINT.split(token)
     if 1 < len(parts) <= _MOST_INNER_PARTS:
         return [_term(token), *(_term(part) for part in parts if len(part) > 1)]

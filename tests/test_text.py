@@ -45,6 +45,7 @@ def test_marks_that_make_another_word_are_kept(one, other):
         ("#W2378156", ["w2378156", "2378156"]),
         ("src/app/main.py", ["src/app/main.py", "src", "app", "main.py", "main", "py"]),
         ("__get_user__()", ["get_user", "get", "user"]),
+        ("a/../__init__.py", ["a/../__init__.py", "a", "init__.py", "init", "py"]),
         ("HTTPServer", ["httpserver", "http", "server"]),
         ("a1b2c3d4e5", ["a1b2c3d4e5"]),
         ("ですかPX7", ["です", "すか", "px7", "px"]),
@@ -67,7 +68,7 @@ def test_a_long_row_of_marks_is_read_in_linear_time():
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.text(st.characters() | st.sampled_from("\\nu0d8aZ-_./ \u0301\u0640\ud800")))
+@given(st.text() | st.text(st.sampled_from("\\nu0d8aZ-_./:+ \u0301\u0640\ud800"), min_size=20))
 def test_any_text_gives_terms_that_can_be_stored(text):
     for term in terms(text):
         assert term.encode() and "\n" not in term
