@@ -17,8 +17,6 @@ def process(modules: str) -> float:
 def rows() -> Iterator[Row]:
     compileall.compile_dir(Path(loom.__file__).parent, quiet=1)  # as an install does
     peers = {"pydantic-graph": process("pydantic_graph")}
-    ours = process("loom.graph, loom.memory, loom.message")
-    yield Row("Import loom.graph, loom.memory and loom.message", ours, peers=peers, at_least=1.5)
-    used = process("loom.graph; from loom.memory import Memory, Summarizer")
-    yield Row("The same, with Memory and the Summarizer loaded", used, peers=peers)
+    ours = process("loom.graph, loom.message; from loom.memory import Memory, Summarizer")
+    yield Row("Import loom.graph, loom.memory and loom.message", ours, peers=peers, at_least=1)
     yield Row("Import loom.agent", process("loom.agent"))

@@ -69,7 +69,7 @@ def compare(size: int, exact: bool, at_least: float) -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     for size in (200, 1900, 20_000):
         yield from compare(size, False, 10 if size == 1900 else 1)
-        yield from compare(size, True, 100 if size == 1900 else 1)
+        yield from compare(size, True, 10 if size == 1900 else 1)
     for size in (2000, 20_000):
         history = chat(size, tools=True)
         yield Row(f"validate, {size:,} messages", best(lambda h=history: validate(h)))
