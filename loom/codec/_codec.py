@@ -71,7 +71,7 @@ class Stored(Generic[T]):
         """Return the data that storage holds, which must not be changed in place."""
         if self.outdated is not None:
             return self.outdated
-        return self.codec.encode(self.value) if self.data is None else self.data
+        return encode(self.value, self.codec.type) if self.data is None else self.data
 
 
 @frozen
@@ -105,15 +105,6 @@ class Codec(Generic[T]):
         shape = self._shape
         return isinstance(shape, Record) and shape.frozen and not isinstance(shape, ModelRecord)
 
-    def encode(self, value: T) -> Json:
-        """Return the whole of `value` as JSON data, as `loom.codec.encode` does."""
-        return encode(value, self.type)
-
-    def decode(self, data: Json) -> T:
-        """Return the value that `data` holds, as `loom.codec.decode` does: without `migrate`."""
-        value: T = _decode(data, self._shape, None)
-        return value
-
     def copy(self, value: T) -> T:
         """Return a valid `value` with a copy of each part that its type lets change in place."""
         copied: T = copy_value(value, self._shape)
@@ -137,7 +128,7 @@ class Codec(Generic[T]):
         if entered is not None and outer is not None:
             return self._write_entered(value, entered, outer)
         if previous is None:
-            data = self.encode(value)
+            data = encode(value, self.type)
             return [SET, data], Stored(self, self.copy(value), data if self.migrate else None)
         try:
             patch = diff(previous.value, value, shape)
@@ -227,7 +218,7 @@ class Codec(Generic[T]):
         value = _decode(current, self._shape, drift)
         if current is stored and not drift.outdated:
             return Stored(self, value, stored if drift.unknown or self.migrate else None)
-        data = self.encode(value)
+        data = encode(value, self.type)
         if drift.unknown:
             restore_unknown(current, data, self._shape)
         catch_up = diff_data(stored, data, self._shape)
