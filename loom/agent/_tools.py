@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from attrs import frozen
 
 from loom.agent._scopes import Scope
-from loom.memory import RECALL_DESCRIPTION, Conversation, recall_page
-from loom.message import ToolCall
+from loom.memory import RECALL_DESCRIPTION, Conversation, recall_blocks
+from loom.message import Block, ToolCall
 from loom.tool import Tool, ToolContext, ToolError, tool
 
 if TYPE_CHECKING:
@@ -27,15 +27,16 @@ class RecallSource:
     conversation: Conversation
 
 
-async def _recall(call: ToolCall, context: ToolContext) -> str:
+async def _recall(call: ToolCall, context: ToolContext) -> tuple[Block, ...]:
     source = context.state
     assert isinstance(source, RecallSource)
     query, page = call.args.get("query"), str(call.args.get("page") or 1)
     if not isinstance(query, str) or not page.isdecimal():
         raise ToolError("recall takes a query, which is a string, and a page, which is a number.")
-    room = source.scope.memory.budget - source.scope.least(source.conversation)
+    memory, conversation = source.scope.memory, source.conversation
+    room = memory.budget - source.scope.least(conversation)
     tokens = min(room // 4, _MAX_PAGE_TOKENS)
-    return recall_page(source.conversation, query, int(page), tokens=tokens)
+    return await recall_blocks(memory, conversation, query, int(page), tokens=tokens)
 
 
 RECALL = Tool(

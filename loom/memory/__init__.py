@@ -7,7 +7,7 @@ from loom.memory._layout import View
 from loom.memory._ledger import Ledger, LedgerEntry, Tools, reference
 from loom.memory._ledger_window import ledger_last
 from loom.memory._memory import Memory
-from loom.memory._recall import RECALL_DESCRIPTION, recall_page
+from loom.memory._recall import RECALL_DESCRIPTION, recall_blocks, recall_page
 from loom.memory._search import Match, Search, WordSearch
 from loom.memory._summarizer import Summarizer, SummarizerConfig
 from loom.memory._summary import Summary
@@ -52,6 +52,7 @@ __all__ = [
     "keep_message_count",
     "keep_token_count",
     "ledger_last",
+    "recall_blocks",
     "recall_page",
     "reference",
     "trigger_summary_on_fraction",

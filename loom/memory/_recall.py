@@ -1,54 +1,219 @@
-"""What a model's `recall` tool answers."""
+"""What a model's `recall` tool answers.
 
-from loom.memory._conversation import REFERENCE, Conversation
+Only Loom's labels start a line. Every quoted line starts with "> ", so that no text can pass for
+another speaker's.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from anyio import to_thread
+
+from loom.memory._conversation import Conversation
 from loom.memory._ledger import reference
-from loom.message import Assistant, Message, ToolResult
-from loom.message.clip import full_text
+from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
+from loom.message import (
+    Assistant,
+    Block,
+    Document,
+    Media,
+    Message,
+    Opaque,
+    Text,
+    ToolResult,
+    User,
+)
+from loom.message.clip import block_text
 from loom.message.counting import estimate_tokens
 from loom.message.history import exchange_start
+from loom.text import iter_terms
+
+if TYPE_CHECKING:
+    from loom.memory._memory import Memory
 
 RECALL_DESCRIPTION = (
     "Read earlier messages of this conversation that were clipped or are no longer shown. "
     "Give a reference such as m12 to read that message whole, or words or an identifier to search."
 )
+"""The description to give a model for a `recall` tool of your own."""
 
 _MATCHES = 12
+_CANDIDATES = 4 * _MATCHES  # Earlier searches are among them, and are then left out.
+_LEAST_PAGE_TOKENS = 50
+_LEAST_PAGE_CHARACTERS = 160  # Half a page is longer than any label, so no label is cut.
+_LEAST_MATCH_TOKENS = 120
+_FRAGMENT_REACH = 150  # characters on each side of a match
+_WORDS_TO_LOCATE = 8
+# Where a page may end, best first: before a label, then after a line, a sentence or a word.
+_PAGE_ENDS = ("\n[", "\n", ". ", "。", " ")
 
 
 def recall_page(
     conversation: Conversation, query: str, page: int = 1, *, tokens: int = 1000
 ) -> str:
-    """One page, of about `tokens`, of the message that `query` names or of those that match it."""
-    found = conversation.find(query, limit=4 * _MATCHES)
-    named = REFERENCE.fullmatch(query)
-    if named and found and found[0][0] == int(named[1]):
-        text = "\n".join(f"{_label(number, m)}\n{full_text(m)}" for number, m in found)
+    """The answer for a `recall` tool, as text. It searches by words, in the calling thread.
+
+    Args:
+        conversation: What to search.
+        query: A reference such as "m12", which gives that message whole, or words to search for.
+        page: Which page of a long answer to give, counting from 1.
+        tokens: About how large a page is.
+    """
+    return _answer(conversation, conversation.find(query, limit=_CANDIDATES), query, page, tokens)
+
+
+async def recall_blocks(
+    memory: "Memory", conversation: Conversation, query: str, page: int = 1, *, tokens: int = 1000
+) -> tuple[Block, ...]:
+    """As `recall_page`, but with `memory`'s search, and without holding up the event loop.
+
+    The first page of a reference is followed by that message's images, recordings and documents.
+    They are not counted in `tokens`.
+    """
+    found = await memory.find(conversation, query, limit=_CANDIDATES)
+    text = await to_thread.run_sync(_answer, conversation, found, query, page, tokens)
+    named = conversation.referenced(query)
+    if not named or page != 1:
+        return (Text(text),)
+    _, message = named[0]
+    return (Text(text), *filter(_is_more_than_text, message.content))
+
+
+def _is_more_than_text(block: Block) -> bool:
+    """Whether this is a file that the pages can only name."""
+    if isinstance(block, Document):
+        return block.plain_text is None
+    return isinstance(block, Media)
+
+
+def _answer(
+    conversation: Conversation, found: Sequence[Numbered], query: str, page: int, tokens: int
+) -> str:
+    named = conversation.referenced(query)
+    if named is None:
+        matches = [(n, message) for n, message in found if not _is_recall(conversation, n)]
+        room = max(tokens // 6, _LEAST_MATCH_TOKENS)
+        passages = [text for match in matches[:_MATCHES] for text in _excerpts(*match, query, room)]
+        text = "\n".join(passages) or "Nothing in this conversation matches."
     else:
-        matches = [(number, m) for number, m in found if not _is_recall(conversation, number)]
-        lines = [f"{_label(n, m)} {full_text(m)}" for n, m in matches[:_MATCHES]]
-        text = "\n".join(lines) or "Nothing in this conversation matches."
-    sample = "".join(text[at : at + 200] for at in range(0, len(text), max(len(text) // 50, 200)))
-    size = max(tokens, 50) * len(sample) // estimate_tokens(sample)
-    pages = -(-len(text) // size)
-    if not 1 <= page <= pages:
-        return f"There is no page {page}. The pages are 1 to {pages}."
-    shown = text[(page - 1) * size : page * size]
-    if pages == 1:
-        return shown
-    more = f" Ask for page {page + 1} to read on." if page < pages else ""
-    return f"{shown}\n[Page {page} of {pages}.{more}]"
-
-
-def _label(number: int, message: Message) -> str:
-    return f"[{reference(number)} {message.role}]"
+        passages = [
+            _passage(number, author, text)
+            for number, message in named
+            for author, text in _texts_by_author(message).items()
+        ]
+        text = "\n".join(passages) or "That message was removed from this conversation."
+    return _page(text, page, tokens)
 
 
 def _is_recall(conversation: Conversation, number: int) -> bool:
     """Whether this is an earlier search or its answer, which would match every later one."""
     log = conversation.messages
-    place = conversation.view.layout.position(number) or 0
-    message, caller = log[place], log[exchange_start(log, place)]
-    calls = caller.tool_calls if type(caller) is Assistant else ()
-    if type(message) is ToolResult:
+    position = conversation.view.layout.position(number) or 0
+    message, caller = log[position], log[exchange_start(log, position)]
+    calls = caller.tool_calls if isinstance(caller, Assistant) else ()
+    if isinstance(message, ToolResult):
         calls = tuple(call for call in calls if call.id == message.call_id)
     return bool(calls) and all(call.name == "recall" for call in calls)
+
+
+def _texts_by_author(message: Message) -> dict[str, str]:
+    """What the speaker said, apart from what they attached, which someone else may have written."""
+    speaker = message.role.value
+    if isinstance(message, User) and message.note:
+        speaker = "note"
+    elif isinstance(message, ToolResult) and message.is_error:
+        speaker = "tool error"
+    texts: dict[str, list[str]] = {}
+    for block in message.content:
+        if text := block_text(block):
+            author = "attachment" if isinstance(block, Media | Opaque) else speaker
+            texts.setdefault(author, []).append(text)
+    return {author: "\n".join(parts) for author, parts in texts.items()} or {speaker: ""}
+
+
+def _passage(number: int, label: str, text: str) -> str:
+    # splitlines knows every character that can start a new line, such as \r and U+2028.
+    return "\n> ".join([f"[{reference(number)} {label}]", *text.splitlines()])
+
+
+def _excerpts(number: int, message: Message, query: str, tokens: int) -> list[str]:
+    """The parts of a message that match `query`. A match by meaning shares no word with it."""
+    texts = _texts_by_author(message)
+    if len(texts) > 1:
+        texts = {author: text for author, text in texts.items() if _mentions(text, query)} or texts
+    return [_excerpt(number, author, text, query, tokens) for author, text in texts.items()]
+
+
+def _excerpt(number: int, author: str, text: str, query: str, tokens: int) -> str:
+    """The whole sentences, lines or records that match best, unless those are too long to quote."""
+    quote = Quote(number, Kind.OTHER, author, text)
+    chosen = best_pieces(quote, query, tokens)
+    shown = quote.excerpt(chosen)
+    # Pieces are chosen by whole terms, so they can miss a phrase or a part of an identifier.
+    hit = _locate(text, query.strip())
+    if not hit and not _mentions(shown, query):
+        hit = next(_locate_words(text, query), None)
+    if hit and hit[0] not in shown:
+        holder = next((i for i, piece in enumerate(quote.pieces) if hit[0] in piece.text), None)
+        chosen = set() if holder is None else quote.with_needs([holder])
+        shown = quote.excerpt(chosen)
+    if chosen and estimate_tokens(shown) <= 2 * tokens:
+        return _passage(number, author, shown)
+    middle = hit.start() if hit else 0
+    start, end = max(middle - _FRAGMENT_REACH, 0), middle + 2 * _FRAGMENT_REACH
+    fragment = "… " * (start > 0) + text[start:end] + " …" * (end < len(text))
+    return _passage(number, f"{author}, cut from a longer passage", fragment)
+
+
+def _mentions(text: str, query: str) -> bool:
+    return not set(iter_terms(query)).isdisjoint(iter_terms(text))
+
+
+def _locate(text: str, phrase: str) -> re.Match[str] | None:
+    return re.search(re.escape(phrase[:_FRAGMENT_REACH]), text, re.IGNORECASE)
+
+
+def _locate_words(text: str, query: str) -> Iterator[re.Match[str]]:
+    """Where the query's terms are in `text`. The longest say most, so they come first."""
+    longest = sorted(dict.fromkeys(iter_terms(query)), key=len, reverse=True)[:_WORDS_TO_LOCATE]
+    return filter(None, (_locate(text, term) for term in longest))
+
+
+def _page(text: str, page: int, tokens: int) -> str:
+    """One page of `text`, which holds labels and quoted lines."""
+    ends = list(_page_ends(text, max(tokens, _LEAST_PAGE_TOKENS)))
+    if not 1 <= page <= len(ends):
+        return f"There is no page {page}. The pages are 1 to {len(ends)}."
+    if len(ends) == 1:
+        return text
+    start = ends[page - 2] if page > 1 else 0
+    shown = text[start : ends[page - 1]]
+    if page > 1 and not shown.startswith("\n["):
+        label_start = text.rfind("\n[", 0, start) + 1
+        label = text[label_start : text.index("]", label_start)]
+        mid_line = not shown.startswith("\n")
+        shown = (
+            f"{label}, continued mid-line]\n> {shown}"
+            if mid_line
+            else f"{label}, continued]{shown}"
+        )
+    more = f" Ask for page {page + 1} to read on." if page < len(ends) else ""
+    return f"{shown.lstrip()}\n[Page {page} of {len(ends)}.{more}]"
+
+
+def _page_ends(text: str, tokens: int) -> Iterator[int]:
+    """Where each page stops. A line break there belongs to the next page."""
+    step = max(len(text) // 50, 200)
+    sample = "".join(text[at : at + 200] for at in range(0, len(text), step))
+    size = max(tokens * len(sample) // estimate_tokens(sample), _LEAST_PAGE_CHARACTERS)
+    start = 0
+    while len(text) - start > size:
+        least, most = start + size // 2, start + size
+        start = most
+        for mark in _PAGE_ENDS:
+            if (at := text.rfind(mark, least, most)) >= 0:
+                start = at if mark.startswith("\n") else at + len(mark)
+                break
+        yield start
+    yield len(text)
