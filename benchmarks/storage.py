@@ -271,7 +271,7 @@ async def measure() -> list[Row]:
             "blocking": their_blocking,
             "no snapshots": partial(their_blocking, snapshot_frequency=10**6),
         }
-        every, targets = (sides | more, {"a saved turn": 5, "disk": 4}) if sqlite else (sides, {})
+        every, targets = (sides | more, {"a saved turn": 8, "disk": 5}) if sqlite else (sides, {})
         found += await compare(f"{backend}, 300 turns", chat, every, targets)
         for turns in (3000, 10_000) if sqlite else (3000,):
             longer = partial(chat, turns=turns)

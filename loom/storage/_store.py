@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, overload
 import anyio
 import attrs
 
-from loom.codec import Json, decode, dumps, encode
+from loom.codec import Json, decode, dumps, encode, loads
 from loom.errors import ConfigError
 from loom.storage._driver import Sql, T
 from loom.storage._errors import check_positive
@@ -123,7 +123,7 @@ class Store:
         if not rows:
             return None
         ((data,),) = rows
-        return await _off_loop_if_large(lambda: decode(json.loads(data), type), len(data))
+        return await _off_loop_if_large(lambda: decode(loads(data), type), len(data))
 
     @overload
     async def search(
@@ -171,7 +171,7 @@ class Store:
                 Item(
                     tuple(json.loads(b"[%s]" % namespace.removesuffix(b","))),
                     key.decode("utf-8", "surrogatepass"),
-                    decode(json.loads(value), type),
+                    decode(loads(value), type),
                     None if expires is None else datetime.fromtimestamp(expires, UTC),
                 )
                 for namespace, key, value, expires in rows
