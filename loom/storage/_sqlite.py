@@ -87,6 +87,7 @@ class _SqliteDriver:
         self._uri: str | None = None  # None while the database is closed.
         self._connections: dict[str, sqlite3.Connection] = {}
         self._rewrite_due = False
+        self._scrub_failed = False
         self.lock = Lock()
 
     def open(self, set_up: Callable[[], None], create: bool) -> None:
@@ -133,7 +134,9 @@ class _SqliteDriver:
                 if self._rewrite_due:
                     self._rewrite()
             self._empty_wal()
+            self._scrub_failed = False
         except StorageError as error:
+            self._scrub_failed = True
             # Deleting must work on a full disk, and beside a backup that is reading the file.
             logger.warning(
                 "Deleted data may stay in the database's files until the next deletion, or until "
@@ -142,7 +145,7 @@ class _SqliteDriver:
             )
 
     def close(self) -> None:
-        if self._rewrite_due:
+        if self._rewrite_due or self._scrub_failed:
             self.scrub()
         with self.lock:
             self._uri = self._wal = None

@@ -107,13 +107,14 @@ async def test_a_reader_puts_off_an_erasure_but_does_not_prevent_it(
     tmp_path, on_disk, monkeypatch, caplog
 ):
     monkeypatch.setattr(_sqlite, "READER_WAIT", 0.05)
-    async with SQLite(tmp_path / "a.db") as db:
-        await db.store.put(("a",), "k", "secret")
+    # While a second process has the file open, SQLite does not remove the WAL on closing.
+    async with SQLite(tmp_path / "a.db") as second, SQLite(tmp_path / "a.db") as db:
+        await second.store.put(("a",), "k", "secret")
         with closing(sqlite3.connect(tmp_path / "a.db")) as backup:
             backup.executescript("BEGIN; SELECT * FROM loom_store")
             assert await db.store.delete_all(("a",)) == 1
         assert "being read by another program" in caplog.text
-        await db.checkpointer.prune(older_than=timedelta(days=1))
+        await db.__aexit__()
         assert b"secret" not in on_disk()
 
 
