@@ -15,7 +15,16 @@ from loom.llm import ContextOverflowError, InvalidRequestError, Model, call_mode
 from loom.memory._errors import SummaryError, SummaryRefusedError
 from loom.memory._summary import Summary, instructions_for, read_reply
 from loom.memory._transcript import Passage, passages_of, render_notes, render_transcript
-from loom.message import Assistant, Message, System, ToolSpec, User, WireFormatError, count_tokens
+from loom.message import (
+    Assistant,
+    Message,
+    StopReason,
+    System,
+    ToolSpec,
+    User,
+    WireFormatError,
+    count_tokens,
+)
 from loom.message.clip import compact_json, full_text
 from loom.stream import writing_to
 
@@ -73,7 +82,8 @@ class Backlog:
             # The summarizing model may have a smaller context, or take no tools or images.
             logger.info("The summarizer could not take the window, and gets text: %r", error)
             return False
-        if reply.tool_calls:
+        # A digest may quote messages that were refused before, which a transcript leaves out.
+        if reply.tool_calls or (reply.stop_reason is StopReason.REFUSAL and _digest_in(window)):
             return False
         passages = await to_thread.run_sync(self._passages)
         self.summary = await to_thread.run_sync(self._summary_from, reply, passages)
@@ -138,7 +148,7 @@ class Backlog:
         if not _shows_whole(sent, (message for _, message in self._unread)):
             return None
         notes = self.summary.text if self.summary else ""
-        digest = "\n".join(m.text for m in sent if type(m) is User and m.note == "digest")
+        digest = _digest_in(sent)
         if all(line.strip() in digest for line in notes.splitlines()):
             notes = ""  # The model can read them in the window, where they are cached.
         request = (*sent, User(f"{_CHANGE_OF_TASK}\n{render_notes(notes)}{self._instructions}"))
@@ -205,6 +215,10 @@ def _source_of(value: str, passages: Iterable[Passage]) -> Passage | None:
     whole_value = re.compile(rf"{literal}(?![a-z0-9])(?<![a-z0-9]{literal})")
     found = [passage for passage in passages if whole_value.search(passage.text.casefold())]
     return min(found, key=lambda passage: not passage.is_users_own, default=None)
+
+
+def _digest_in(window: Iterable[Message]) -> str:
+    return "\n".join(m.text for m in window if type(m) is User and m.note == "digest")
 
 
 def _shows_whole(window: Iterable[Message], messages: Iterable[Message]) -> bool:

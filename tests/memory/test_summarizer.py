@@ -2,7 +2,7 @@ import json
 import re
 import threading
 from base64 import b64encode
-from itertools import repeat
+from itertools import pairwise, repeat
 
 import pytest
 from hypothesis import given, settings
@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from loom.codec import decode
 from loom.errors import ConfigError
 from loom.llm import ContextOverflowError, InvalidRequestError
-from loom.memory import SummaryError
-from loom.memory._summarizer import Summarizer, SummarizerConfig, catch_up
-from loom.memory._summary import Summary
-from loom.memory._transcript import Passage, render_notes, render_transcript
-from loom.memory._triggers import (
+from loom.memory import (
+    Conversation,
+    Memory,
+    Summarizer,
+    SummarizerConfig,
+    Summary,
+    SummaryError,
     keep_fraction,
     keep_message_count,
     keep_token_count,
@@ -23,6 +25,8 @@ from loom.memory._triggers import (
     trigger_summary_on_message_count,
     trigger_summary_on_token_count,
 )
+from loom.memory._summarizer import catch_up
+from loom.memory._transcript import Passage, render_notes, render_transcript
 from loom.message import (
     Assistant,
     Document,
@@ -492,3 +496,103 @@ async def test_a_fact_names_the_message_that_it_came_from(missed):
     summary, _ = await compact(subject, leaving, previous=previous, window=window, missed=missed)
     assert summary.sources == {"account": 5, "payout": 3, "plan": 0}
     assert "order" not in summary.facts
+
+
+# Inside Memory
+
+
+async def follow(memory, messages, **options):
+    """Fit before every reply and at the end. Gives the conversation and each window."""
+    conversation, windows = Conversation(), []
+    for message in messages:
+        if isinstance(message, Assistant):
+            conversation = await memory.fit(conversation, **options)
+            windows.append(conversation.window)
+        conversation = conversation.append(message)
+    conversation = await memory.fit(conversation, **options)
+    return conversation, [*windows, conversation.window]
+
+
+def before_each_cut(windows):
+    return [old for old, new in pairwise(windows) if new[: len(old)] != old]
+
+
+def digest(conversation):
+    (note,) = (m for m in conversation.window if getattr(m, "note", None) == "digest")
+    return note.text
+
+
+def with_summarizer(replies, trigger=800):
+    subject = summarizer(
+        replies,
+        triggers=[trigger_summary_on_token_count(trigger)],
+        keep=keep_message_count(4),
+        facts={"account": "the account number"},
+    )
+    return Memory(8000, summarizer=subject)
+
+
+@pytest.mark.parametrize("fraction", [0.8, 1])
+async def test_under_a_large_budget_each_compaction_is_one_call_on_the_cached_window(fraction):
+    subject = summarizer(triggers=[trigger_summary_on_fraction(fraction)])
+    tools = [ToolSpec("lookup", read_only=True)]
+    history = [TASK, *rounds(110, words=3000)]
+    _, windows = await follow(
+        Memory(200_000, summarizer=subject), history, tools=tools, instructions="Be brief."
+    )
+    sent = before_each_cut(windows)
+    assert len(sent) >= 2 and all(0.95 < size(w) / (fraction * 200_000) <= 1 for w in sent)
+    assert [request[:-1] for request in subject.model.requests] == sent
+    assert subject.model.tools == [tuple(tools)] * len(sent)
+
+
+async def test_a_context_limit_of_its_own_holds_inside_memory():
+    subject = summarizer(triggers=[trigger_summary_on_token_count(6000)], context_limit=2000)
+    conversation, _ = await follow(Memory(8000, summarizer=subject), chat(150))
+    assert len(subject.model.requests) > 2 and "notes-" in digest(conversation)
+    assert all(size(request) <= 1750 for request in subject.model.requests)
+
+
+async def test_what_the_filter_withholds_is_not_read_through_the_digest_either():
+    subject = summarizer(filter=lambda message: not message.text.startswith("My card"))
+    _, windows = await follow(Memory(8000, summarizer=subject), [User("My card: 4111."), *chat(40)])
+    assert "4111" in before_each_cut(windows)[1][0].text
+    assert "4111" not in read_by(subject) and "question-0020" in read_by(subject)
+
+
+async def test_a_trigger_compacts_and_the_summary_and_facts_join_the_digest():
+    notes = f"All about parcels: {prose(150)}."
+    memory = with_summarizer([json.dumps({"summary": notes, "facts": {"account": "AC-9"}})])
+    history = [User("I am AC-9."), *chat(20)]
+    fitted = await memory.fit(Conversation(history))
+    assert notes in digest(fitted) and "account: AC-9 (found in m0)" in digest(fitted)
+    assert fitted.facts == {"account": "AC-9"} and fitted.window[1:] == tuple(history[-4:])
+    assert size(fitted.window) < 800
+    assert Conversation.from_json(fitted.to_json()).window == fitted.window
+
+
+async def test_what_a_failed_summary_missed_is_summarized_next_time(caplog):
+    memory = with_summarizer([RuntimeError("down"), "notes"])
+    fitted = await memory.fit(Conversation(chat(20)))
+    assert "down" in caplog.text and "down" not in text_of(fitted.window)
+    assert len(fitted.window) == 5
+    fitted = await memory.fit(fitted.append(*chat(20, start=20)))
+    read = text_of(memory.summarizer.model.requests[1])
+    assert all(f"question-{n:04}" in read for n in range(38)) and "notes" in digest(fitted)
+
+
+async def test_a_trigger_that_stays_on_does_not_bill_every_turn():
+    memory = with_summarizer(["notes"] * 100, trigger=100)
+    _, windows = await follow(memory, [System(prose(2000)), *chat(60)])
+    assert 1 <= len(memory.summarizer.model.requests) == len(before_each_cut(windows)) <= 6
+
+
+async def test_a_stretch_that_is_refused_twice_does_not_block_later_summaries(caplog):
+    def refuse_poison(request):
+        return REFUSAL if "poison" in text_of(request) else "notes"
+
+    memory = with_summarizer([refuse_poison] * 50)
+    conversation, windows = await follow(memory, [User("poison"), *chat(100)])
+    assert "poison" in digest(conversation) and "notes" in digest(conversation)
+    assert len(before_each_cut(windows)) > 3
+    assert caplog.text.count("goes without it") == caplog.text.count("skips messages") == 1
