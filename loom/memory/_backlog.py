@@ -20,6 +20,7 @@ from loom.message import (
     Message,
     StopReason,
     System,
+    TokenCounter,
     ToolSpec,
     User,
     WireFormatError,
@@ -67,13 +68,18 @@ class Backlog:
         self._instructions = instructions_for(config.prompt, config.facts, limit)
 
     async def read_window(
-        self, window: Sequence[Message], tools: Sequence[ToolSpec], limit: int
+        self,
+        window: Sequence[Message],
+        tools: Sequence[ToolSpec],
+        limit: int,
+        counter: TokenCounter,
     ) -> bool:
         """Ask for the summary after the window that was last sent, which a provider has cached.
 
+        The request may hold `limit` tokens by `counter`.
         Returns False if that gave no summary, and a transcript may do better.
         """
-        request = await to_thread.run_sync(self._window_request, window, tools, limit)
+        request = await to_thread.run_sync(self._window_request, window, tools, limit, counter)
         if request is None:
             return False
         try:
@@ -140,7 +146,11 @@ class Backlog:
         )
 
     def _window_request(
-        self, window: Sequence[Message], tools: Sequence[ToolSpec], limit: int
+        self,
+        window: Sequence[Message],
+        tools: Sequence[ToolSpec],
+        limit: int,
+        counter: TokenCounter,
     ) -> tuple[Message, ...] | None:
         """The last window and a request for a summary, or None if it is incomplete or too big."""
         replies = (index for index, message in enumerate(window) if type(message) is Assistant)
@@ -153,7 +163,7 @@ class Backlog:
             notes = ""  # The model can read them in the window, where they are cached.
         request = (*sent, User(f"{_CHANGE_OF_TASK}\n{render_notes(notes)}{self._instructions}"))
         schemas = System(compact_json([(t.name, t.description, t.parameters) for t in tools]))
-        fits = count_tokens((*request, schemas), self._config.token_counter) <= limit
+        fits = count_tokens((*request, schemas), counter) <= limit
         return request if fits else None
 
     def _transcript_request(self, piece: Iterable[Passage]) -> tuple[Message, ...]:

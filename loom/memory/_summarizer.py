@@ -28,8 +28,7 @@ logger = logging.getLogger("loom.memory")
 _DEFAULT_CONTEXT_LIMIT = 8000
 _LEAST_ROOM = 2000  # tokens for the prompt and the transcript, however small Memory's budget is
 _LEAST_PROGRESS = 0.2  # the share of its tokens that a summary has to free
-# A window that filled the budget is followed by the prompt, and may be counted higher here.
-_WINDOW_ALLOWANCE = 1.25
+_WINDOW_ALLOWANCE = 1.25  # of the budget: a full window, and then the prompt and the earlier notes
 
 
 @frozen(kw_only=True)
@@ -105,18 +104,23 @@ class Summarizer:
 
     model: Model
     config: SummarizerConfig
-    _follows_budget: bool = field(default=False, kw_only=True, repr=False)
+    # Set only while the limit follows Memory's budget: the counter which that budget is in.
+    _budget_counter: TokenCounter | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def context_limit(self) -> int:
         """The config's `context_limit`, or 8,000 if it has none."""
         return self.config.context_limit or _DEFAULT_CONTEXT_LIMIT
 
-    def within(self, budget: int) -> "Summarizer":
-        """This summarizer as Memory uses it: with `budget` as its limit, unless it has its own."""
-        if self.config.context_limit is not None and not self._follows_budget:
+    def within(self, budget: int, counter: TokenCounter = DEFAULT_COUNTER) -> "Summarizer":
+        """This summarizer as Memory uses it: with `budget` as its limit, unless it has its own.
+
+        `counter` is the one that Memory measures its windows with.
+        """
+        if self.config.context_limit is not None and self._budget_counter is None:
             return self
-        return evolve(self, config=evolve(self.config, context_limit=budget), follows_budget=True)
+        config = evolve(self.config, context_limit=budget)
+        return evolve(self, config=config, budget_counter=counter)
 
     def should_summarize(self, history: Sequence[Message]) -> bool:
         """Whether a trigger fires on `history`."""
@@ -227,7 +231,7 @@ class Summarizer:
 
     def _request_limit(self, previous: Summary | None) -> int:
         """The most tokens in a request that holds `previous` and a transcript."""
-        if self._follows_budget:  # A budget is for the request alone.
+        if self._budget_counter is not None:  # A budget is for the request alone.
             return max(self.context_limit, _size(previous) + _LEAST_ROOM)
         return self.context_limit - self.context_limit // 8  # The rest is for the reply.
 
@@ -255,12 +259,14 @@ async def catch_up(
     """
     limit = summarizer._request_limit(previous)
     backlog = Backlog(summarizer.model, summarizer.config, previous, unread, limit)
-    if summarizer._follows_budget:
-        limit = int(limit * _WINDOW_ALLOWANCE)
+    counter = summarizer.config.token_counter
+    if summarizer._budget_counter is not None:
+        limit, counter = int(limit * _WINDOW_ALLOWANCE), summarizer._budget_counter
     # A window can quote a withheld message anywhere: in its digest, its facts or a clipped copy.
     may_read_window = unread and not missed and summarizer.config.filter is None
     try:
-        if not (may_read_window and await backlog.read_window(window, _specs(tools), limit)):
+        done = may_read_window and await backlog.read_window(window, _specs(tools), limit, counter)
+        if not done:
             await backlog.read_transcript(missed=missed)
     except Exception as error:
         logger.warning("The summarizer failed, so this compaction goes without it: %r", error)

@@ -382,6 +382,13 @@ async def test_the_request_follows_the_window_that_was_last_sent_with_the_same_t
     assert subject.model.tools == [(tools[0], ToolSpec("b", "B.", schema), ToolSpec("c"))]
 
 
+async def test_the_window_is_measured_with_the_counter_that_the_budget_is_in():
+    window = (*WINDOW, *chat(100), TASK)
+    subject = summarizer().within(size(window) // 2, lambda message: COUNTER(message) // 2)
+    await catch_up(subject, None, list(enumerate(LEAVING)), missed=0, window=window, tools=())
+    assert subject.model.requests[0][:-1] == window[:-2]
+
+
 async def test_json_shown_without_its_spaces_counts_as_shown():
     subject = summarizer()
     window = [*exchange(1, '{"a":[1,2]}'), Assistant("Done."), TASK]
