@@ -149,15 +149,17 @@ def _excerpt(number: int, author: str, text: str, query: str, tokens: int) -> st
     """The whole sentences, lines or records that match best, unless those are too long to quote."""
     quote = Quote(number, Kind.OTHER, author, text)
     chosen = best_pieces(quote, query, tokens)
-    shown = quote.excerpt(chosen)
-    # Pieces are chosen by whole terms, so they can miss a phrase or a part of an identifier.
     hit = _locate(text, query.strip())
-    if not hit and not _mentions(shown, query):
+    if not hit and not _mentions(quote.excerpt(chosen), query):
         hit = next(_locate_words(text, query), None)
-    if hit and hit[0] not in shown:
-        holder = next((i for i, piece in enumerate(quote.pieces) if hit[0] in piece.text), None)
-        chosen = set() if holder is None else quote.with_needs([holder])
-        shown = quote.excerpt(chosen)
+    if hit and len(chosen) < len(quote.pieces):
+        # Those pieces were chosen by whole terms. They may be near misses, such as other paths in
+        # the same folder, and may lack the piece that holds a part of an identifier.
+        wanted = hit[0].casefold()
+        holders = [i for i, piece in enumerate(quote.pieces) if wanted in piece.text.casefold()]
+        if holders:
+            chosen = quote.with_needs(chosen.intersection(holders) or holders[:1])
+    shown = quote.excerpt(chosen)
     if chosen and estimate_tokens(shown) <= 2 * tokens:
         return _passage(number, author, shown)
     middle = hit.start() if hit else 0

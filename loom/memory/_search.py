@@ -154,7 +154,8 @@ class _Ranking:
         # Whatever the scores say, the query word for word comes first, then all of its terms,
         # then its rare identifiers.
         complete = {position for position, strength in strengths.items() if strength == 1}
-        verbatim = self._verbatim(nlargest(_SHORTLIST, complete, key=lambda at: (scores[at], at)))
+        likely = nlargest(_SHORTLIST, scores, key=lambda at: (at in complete, scores[at], at))
+        verbatim = self._verbatim(likely)
         named = self._holders_of_rare_identifiers()
         ranked = nlargest(
             limit, ((at in verbatim, at in complete, at in named, scores[at], at) for at in scores)

@@ -179,3 +179,8 @@ async def test_a_cancelled_search_stops_and_the_next_one_carries_on(indexed):
     assert len(indexed) < len(log)
     assert await WordSearch().search(log, "red", 5)
     assert len(indexed) == len(log)
+
+
+def test_the_start_of_a_path_finds_the_message_that_holds_it():
+    log = log_of("src/app/main.py " + "filler " * 50, *["src/app/util.py"] * 5)
+    assert found(log, "src/app/m")[0] == 0
