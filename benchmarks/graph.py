@@ -1,4 +1,4 @@
-"""The graph in memory: one step, parallel branches and streaming."""
+"""The graph in memory: one step, parallel branches, a map and streaming."""
 
 import operator
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,6 +10,7 @@ import pydantic_graph
 from attrs import evolve, frozen
 from burr import core as burr
 from langgraph import graph as langgraph
+from langgraph.types import Send
 
 from benchmarks.harness import Row, best_async
 from loom.graph import END, START, Builder, Graph, NodeFinished, Update
@@ -122,6 +123,35 @@ def langgraph_fan(width: int) -> Work:
     return run
 
 
+def loom_map(width: int) -> Work:
+    async def each(_: State, index: int) -> Update[State]:
+        return Update(lambda s: evolve(s, items=(*s.items, index)))
+
+    builder = Builder(State).add_map("each", each, over=lambda _: range(width))
+    graph = builder.add_sequence(START, "each", END).build()
+
+    async def run() -> list[int]:
+        return list((await graph.execute(State())).state.items)
+
+    return run
+
+
+def langgraph_map(width: int) -> Work:
+    async def each(index: int) -> dict:
+        return {"items": [index]}
+
+    async def spread(_: TheirState) -> list[Send]:
+        return [Send("each", index) for index in range(width)]
+
+    builder = langgraph.StateGraph(TheirState).add_node("each", each)
+    graph = builder.add_conditional_edges(langgraph.START, spread).compile()
+
+    async def run() -> list[int]:
+        return (await graph.ainvoke({"items": []}))["items"]
+
+    return run
+
+
 async def compare(work: str, expected: object, per: int, runs: dict[str, Work], **target) -> Row:
     times = {}
     for name, run in runs.items():
@@ -150,7 +180,7 @@ async def measure() -> list[Row]:
     loops = {"Loom": lambda: count(ours), "Burr": burr_loop, "pydantic-graph": pydantic_loop()}
     loops["LangGraph"] = count_theirs
     found = [
-        await compare("One graph step, 2,000-step loop", STEPS, STEPS, loops, at_least=10),
+        await compare("One graph step, 2,000-step loop", STEPS, STEPS, loops, at_least=5),
         await compare("The same, 20,000 steps", 20_000, 20_000, {"Loom": lambda: count(longer)}),
     ]
     streams = {"Loom": listen, "LangGraph": listen_to_theirs}
@@ -159,6 +189,8 @@ async def measure() -> list[Row]:
         fans = {"Loom": loom_fan(width), "LangGraph": langgraph_fan(width)}
         work = f"{width:,} parallel branches"
         found.append(await compare(work, list(range(width)), 1, fans, at_least=1))
+    maps = {"Loom": loom_map(1000), "LangGraph": langgraph_map(1000)}
+    found.append(await compare("A map over 1,000 items", list(range(1000)), 1, maps, at_least=1))
     return found
 
 

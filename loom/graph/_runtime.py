@@ -1,7 +1,6 @@
 """What a running node can learn about its run, and do to it."""
 
 from collections.abc import Awaitable, Callable
-from time import monotonic
 from typing import Any, TypeVar
 
 import anyio
@@ -74,7 +73,7 @@ class Runtime:
         state: S = call.branch.state
         if run.storage:
             await call.runner.save(call.name)
-        elif monotonic() > run.yield_at:
+        else:
             await run.give_way()
         return state
 

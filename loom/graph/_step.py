@@ -43,9 +43,12 @@ class Run:
     yield_at: float = Factory(lambda: monotonic() + YIELD_EVERY)
 
     async def give_way(self) -> None:
-        """Let other tasks run. Call it once `yield_at` has passed."""
-        await anyio.lowlevel.checkpoint()
-        self.yield_at = monotonic() + YIELD_EVERY
+        """Let other tasks run if it is time, and notice a cancel that a save has held off."""
+        if monotonic() > self.yield_at:
+            await anyio.lowlevel.checkpoint()
+            self.yield_at = monotonic() + YIELD_EVERY
+        elif self.storage:
+            await anyio.lowlevel.checkpoint_if_cancelled()
 
 
 @define(eq=False)
@@ -109,7 +112,7 @@ class Runner:
             if run.storage or self._writer:
                 release = outermost and progress.done
                 await self.save(nodes[-1], finished_in=step if finished else None, release=release)
-            if monotonic() > run.yield_at and not progress.done:
+            if progress.nodes:
                 await run.give_way()
 
     async def run_branches(self, nodes: Mapping[str, Node[Any]], at_once: int) -> None:
@@ -125,7 +128,7 @@ class Runner:
             if finished := await self._run_node(name, nodes[name], branch):
                 merge.finish_branch(branch)
             await self.save(name, finished_in=progress.step + 1 if finished else None)
-            if monotonic() > self.run.yield_at:
+            if progress.unfinished:
                 await self.run.give_way()
 
         grace = GRACE if self.run.storage else 0

@@ -1,8 +1,20 @@
+import asyncio
+
 import anyio
 import pytest
 
 from loom.errors import ConfigError, LoomError
-from loom.graph import CheckpointSaved, Custom, NodeFinished, NodeStarted, Paused, emit, runtime
+from loom.graph import (
+    START,
+    CheckpointSaved,
+    Custom,
+    NodeFinished,
+    NodeStarted,
+    Paused,
+    emit,
+    runtime,
+)
+from loom.stream import TextDelta
 from tests.graph.parts import State, add, asks, chain, fan, logs_itself, put, raises
 
 
@@ -83,3 +95,65 @@ async def test_a_stream_can_be_left_unread_or_cancelled():
         async with graph.stream(State()):
             await anyio.sleep_forever()
     assert scope.cancelled_caught
+
+
+async def test_every_event_has_the_path_of_its_node(db):
+    async def talks(state):
+        await emit(TextDelta(runtime().node))
+        await runtime().save(add("said"))
+
+    graph = fan(db, a=chain(b=talks, ask=asks), c=talks)
+    async with graph.stream(State(), thread="t") as events:
+        first, *seen = [event async for event in events]
+    assert first.node == START
+    assert {event.node for event in seen} == {"a", "a/b", "a/ask", "c"}
+    assert {e.node: e.text for e in seen if isinstance(e, TextDelta)} == {"a/b": "a/b", "c": "c"}
+    assert (type(seen[-1]), seen[-1].node) == (Paused, "a/ask")
+
+
+async def test_a_run_in_a_task_group_outlives_its_listener(db):
+    graph = chain(db, a=logs_itself, b=logs_itself)
+    async with (
+        anyio.create_task_group() as tasks,
+        graph.stream(State(), thread="t", task_group=tasks) as events,
+    ):
+        await anext(events)
+    assert (await graph.load("t")).state.log == ("a", "b")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_run_can_belong_to_an_asyncio_task_group(db):
+    graph = chain(db, a=logs_itself)
+    async with asyncio.TaskGroup() as tasks, graph.stream(State(), thread="t", task_group=tasks):
+        pass
+    assert (await graph.load("t")).done
+
+
+async def test_an_error_goes_to_the_listener_or_the_log_and_never_to_the_task_group(caplog):
+    graph = chain(a=raises(LoomError("broken")))
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(LoomError, match="broken"):
+            async with graph.stream(State(), task_group=tasks) as events:
+                _ = [event async for event in events]
+        assert not caplog.records
+        async with graph.stream(State(), task_group=tasks):
+            pass
+    assert "broken" in caplog.text
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+async def test_a_generator_around_a_stream_can_be_closed_by_another_task(db, in_group, caplog):
+    graph = chain(db, a=logs_itself, b=logs_itself)
+
+    async def body(tasks):
+        async with graph.stream(State(), thread="t", task_group=tasks) as events:
+            async for event in events:
+                yield event
+
+    async with anyio.create_task_group() as tasks:
+        generator = body(tasks if in_group else None)
+        await anext(generator)
+        tasks.start_soon(generator.aclose)  # As the event loop does with one that is dropped.
+    assert (await graph.load("t")).done is in_group
+    assert (await graph.resume("t")).state.log == ("a", "b")
+    assert not caplog.records

@@ -1,8 +1,18 @@
 import anyio
 import pytest
-from attrs import Factory, evolve, frozen
+from attrs import Factory, evolve, field, frozen
 
-from loom.graph import END, START, Interrupt, NodeError, Update, UpdateConflictError, runtime
+from loom.codec import dumps
+from loom.graph import (
+    END,
+    START,
+    Checkpoint,
+    Interrupt,
+    NodeError,
+    Update,
+    UpdateConflictError,
+    runtime,
+)
 from tests.graph.parts import (
     State,
     add,
@@ -16,6 +26,15 @@ from tests.graph.parts import (
     returns,
     with_nodes,
 )
+
+
+@frozen
+class Ticket:
+    owner: str | None = None
+    answer: str | None = None
+    log: tuple[str, ...] = ()
+    tags: frozenset[int] = frozenset()
+    best: int = field(default=0, metadata={"loom_conflicts": False})
 
 
 def plus(amount):
@@ -231,6 +250,10 @@ async def outcome(run):
         return error.field, error.nodes
 
 
+def without(entries):
+    return lambda log: tuple(entry for entry in log if entry not in entries)
+
+
 def if_new(entry):
     return Update(lambda s: s if entry in s.log else evolve(s, log=(*s.log, entry)))
 
@@ -328,4 +351,109 @@ async def test_a_step_cut_short_after_many_saves_loses_and_repeats_none(db):
     with pytest.raises(NodeError):
         await graph.execute(State(), thread="t")
     log = (await graph.resume("t")).state.log
-    assert sorted(log, key=lambda entry: entry[0]) == [f"{n}{i}" for n in "ab" for i in range(100)]
+    assert list(log) == [f"{n}{i}" for n in "ab" for i in range(100)]
+
+
+@pytest.mark.parametrize("paused", [None, "a", "b"])
+async def test_two_branches_that_each_claim_an_owner_conflict_with_or_without_a_pause(db, paused):
+    def claims(name):
+        update = Update(lambda s: evolve(s, owner=s.owner or name))
+        return once_answered(update) if name == paused else returns(update)
+
+    graph = fan(db, state=Ticket, a=claims("a"), b=claims("b"))
+    if paused:
+        await graph.execute(Ticket(), thread="t")
+        db.checkpointer.cache.discard("t")
+    run = graph.resume("t", put(answer="yes")) if paused else graph.execute(Ticket())
+    assert await outcome(run) == ("owner", ("a", "b"))
+
+
+@pytest.mark.parametrize("paused", [None, "a", "b"])
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        ({"best": lambda n: max(n, 2)}, {"best": lambda n: max(n, 1)}, {"best": 2}),
+        ({"tags": lambda t: t | {1}}, {"tags": lambda t: t | {1, 2}}, {"tags": frozenset({1, 2})}),
+        ({"log": without("x")}, {"log": without("xy")}, {"log": ("z",)}),
+    ],
+)
+async def test_overlapping_changes_that_lose_nothing_merge(db, paused, first, last, expected):
+    def node(name, change):
+        update = Update(lambda s: evolve(s, **{k: f(getattr(s, k)) for k, f in change.items()}))
+        return once_answered(update) if name == paused else returns(update)
+
+    graph = fan(db, state=Ticket, a=node("a", first), b=node("b", last))
+    await graph.execute(Ticket(log=("x", "y", "z")), thread="t")
+    done = await (graph.resume("t", put(answer="yes")) if paused else graph.load("t"))
+    assert done.state == evolve(done.state, **expected)
+
+
+async def test_updates_see_only_values_that_the_nodes_made(db):
+    seen = []
+
+    def watched(name):
+        def apply(state):
+            seen.append(state)
+            return evolve(state, log=(*state.log, name), count=state.count + 1)
+
+        return Update(apply)
+
+    graph = fan(db, a=once_answered(watched("a")), b=returns(watched("b")))
+    await graph.execute(State(), thread="t")
+    assert (await graph.resume("t", put(answer="yes"))).state == State(("a", "b"), 2, "yes")
+    assert {(state.log, state.count) for state in seen} <= {((), 0), (("b",), 1), (("a", "b"), 2)}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+async def test_the_order_of_arrival_does_not_change_the_result(db, saved):
+    doubles = Update(lambda s: evolve(s, count=s.count * 2))
+    nodes = {"a": returns(put(count=5), 0.02), "b": returns(doubles, 0.01), "c": returns(plus(1))}
+    assert (await fan(db if saved else None, **nodes).execute(State(count=1))).state.count == 11
+
+
+async def test_a_resumed_branch_sees_none_of_its_siblings_changes(db):
+    async def looks(state):
+        return add(repr((state.count, state.table))) if state.answer else Interrupt()
+
+    graph = fan(db, a=looks, b=returns(put(count=1, table={"k": 1})))
+    await graph.execute(State(), thread="t")
+    db.checkpointer.cache.discard("t")
+    assert (await graph.resume("t", put(answer="yes"))).state.log == ("(0, {})",)
+
+
+async def test_a_resumed_branch_replaces_its_own_last_item_and_not_a_siblings(db):
+    async def replaces(state):
+        if state.answer is None:
+            return Interrupt(update=add("pending"))
+        return Update(lambda s: evolve(s, log=(*s.log[:-1], "done")))
+
+    graph = fan(db, a=replaces, b=logs_itself)
+    await graph.execute(State(), thread="t")
+    assert (await graph.resume("t", put(answer="yes"))).state.log == ("done", "b")
+
+
+async def test_an_answer_reaches_a_branch_though_a_sibling_has_set_the_same_value(db):
+    graph = fan(db, a=asks, b=returns(put(answer="yes")))
+    await graph.execute(State(), thread="t")
+    assert (await graph.resume("t", put(answer="yes"))).done
+
+
+async def test_a_change_that_version_1_marked_is_not_overwritten(db):
+    entry = {
+        "n": ["a"],
+        "f": ["b"],
+        "m": [["b", ["count"], False, 0, 0], ["b", ["log"], False, 0, 1]],
+        "d": ["=", {"log": ["b"], "count": 1, "answer": None, "table": {}}],
+    }
+    async with db.checkpointer.hold("t", 1) as hold:
+        await hold.claim(None)
+        await hold.append(Checkpoint(1, 1, dumps(entry)), None, step=0, done=False, last=True)
+
+    def graph(update):
+        return fan(db, a=once_answered(update), b=raises(OSError()))
+
+    assert not (await graph(None).resume("t")).done
+    db.checkpointer.cache.discard("t")
+    assert await outcome(graph(put(count=2)).resume("t", put(answer="y"))) == ("count", ("a", "b"))
+    both = Update(lambda s: plus(2).apply(add("a").apply(s)))
+    assert (await graph(both).resume("t")).state == State(("a", "b"), 3, "y")

@@ -4,7 +4,17 @@ from typing import assert_type
 
 from attrs import evolve, frozen
 
-from loom.graph import END, Builder, Command, Interrupt, Snapshot, Update, retry, runtime, timeout
+from loom.graph import (
+    END,
+    Builder,
+    Command,
+    Interrupt,
+    Snapshot,
+    Update,
+    retry,
+    runtime,
+    timeout,
+)
 from loom.storage import Store
 
 
@@ -49,6 +59,14 @@ def is_named(state: Other) -> bool:
     return bool(state.name)
 
 
+async def measure(state: State, word: str) -> Command[State]:
+    return Update(lambda s: evolve(s, total=s.total + len(word)))
+
+
+def numbers(state: State) -> list[int]:
+    return [state.total]
+
+
 async def use(store: Store) -> None:
     builder = Builder(State).add_node("a", good, middleware=[retry()]).add_node("b", narrow)
     builder.with_middleware(timeout(1)).add_conditional_edge("a", END, lambda s: s.total > 1)
@@ -61,7 +79,11 @@ async def use(store: Store) -> None:
     builder.add_subgraph(
         "e", inner, enter=lambda s: Other(str(s.total)), leave=lambda s, o: State(len(o.name))
     )
+    builder.add_map("f", measure, over=lambda s: ["a", "b"])
+    builder.add_map("g", measure, over=numbers)  # type: ignore[arg-type]
+    assert_type(runtime().deps(Other), Other)
     graph = builder.build()
+    assert_type(await graph.update("t", Update(lambda s: evolve(s, total=1))), Snapshot[State])
     assert_type(await graph.execute(Update(lambda s: evolve(s, total=1))), Snapshot[State])
     await graph.execute(Update(lambda s: evolve(s, totl=1)))  # type: ignore[call-arg]
     await graph.resume("t", Update(lambda s: evolve(s, total="")))  # type: ignore[arg-type]
