@@ -80,7 +80,7 @@ async def use(store: Store) -> None:
         "e", inner, enter=lambda s: Other(str(s.total)), leave=lambda s, o: State(len(o.name))
     )
     builder.add_map("f", measure, over=lambda s: ["a", "b"])
-    builder.add_map("g", measure, over=numbers)  # type: ignore[arg-type]
+    builder.add_map("g", measure, over=numbers)  # type: ignore[misc]
     assert_type(runtime().deps(Other), Other)
     graph = builder.build()
     assert_type(await graph.update("t", Update(lambda s: evolve(s, total=1))), Snapshot[State])
