@@ -244,8 +244,15 @@ async def store_calls(side: Callable, backend: str) -> dict[str, float]:
     return {call: sum(seconds) / len(seconds) for call, seconds in times.items()}
 
 
-async def compare(title: str, measure: Callable, sides: dict, targets: dict) -> list[Row]:
-    figures = {name: await measure(side) for name, side in sides.items()}
+async def compare(
+    title: str, measure: Callable, sides: dict, targets: dict, rounds: int = 1
+) -> list[Row]:
+    """Each side's best figures. The sides take turns, so that a busy moment favours none."""
+    figures: dict[str, dict[str, float]] = {name: {} for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            for work, figure in (await measure(side)).items():
+                figures[name][work] = min(figure, figures[name].get(work, figure))
     return [
         Row(
             f"{title}: {work}",
@@ -272,7 +279,7 @@ async def measure() -> list[Row]:
             "no snapshots": partial(their_blocking, snapshot_frequency=10**6),
         }
         every, targets = (sides | more, {"a saved turn": 8, "disk": 5}) if sqlite else (sides, {})
-        found += await compare(f"{backend}, 300 turns", chat, every, targets)
+        found += await compare(f"{backend}, 300 turns", chat, every, targets, rounds=5)
         for turns in (3000, 10_000) if sqlite else (3000,):
             longer = partial(chat, turns=turns)
             found += await compare(f"{backend}, {turns:,} turns", longer, {"Loom": loom}, {})
