@@ -33,6 +33,11 @@ class _Outcome(Generic[S]):
         if error is not None:
             raise error
 
+    def log_error(self) -> None:
+        """Log the run's error, if there is one that no listener has had."""
+        if self.error is not None:
+            _logger.error("A run failed, and its listener has left.", exc_info=self.error)
+
 
 class Events(Generic[S]):
     """An async iterator of a run's events. It raises the run's error, if there is one.
@@ -95,7 +100,7 @@ async def streaming(
         except BaseException as error:  # It must not take the application's task group down.
             outcome.error = error
             if not listening:
-                _logger.exception("A run failed after its listener had left.")
+                outcome.log_error()
         finally:
             sender.close()
             ended.set()
@@ -103,6 +108,9 @@ async def streaming(
     task = _spawn(produce, task_group)
     try:
         yield Events(receiver, outcome)
+    except BaseException:
+        outcome.log_error()
+        raise
     finally:
         receiver.close()
         if task_group is None:

@@ -157,3 +157,15 @@ async def test_a_generator_around_a_stream_can_be_closed_by_another_task(db, in_
     assert (await graph.load("t")).done is in_group
     assert (await graph.resume("t")).state.log == ("a", "b")
     assert not caplog.records
+
+
+async def test_an_error_that_the_listener_leaves_unread_is_logged(caplog):
+    async def leaves():
+        async with chain(a=raises(LoomError("broken"))).stream(State()) as events:
+            await anext(events)
+            await anyio.wait_all_tasks_blocked()
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        await leaves()
+    assert "broken" in caplog.text
