@@ -59,7 +59,6 @@ class Saved:
                 _copy(self.base),
                 {name: _copy(view) for name, view in self.views.items()},
                 {tuple(address): dict(counts) for address, counts in get("l", ())},
-                {field: list(names) for field, names in get("a", {}).items()},
             )
         for name, child in self.children.items():
             inner = child.restore(f"{prefix}{name}/") if child else Progress(None, known=False)
@@ -183,15 +182,12 @@ def _position(progress: Progress) -> Entry:
         position |= {"n": unfinished[:row], "i": [count, finished + row]}
     else:
         position["f"] = [name for name in progress.nodes if name not in progress.unfinished]
-    position["m"] = progress.old_marks
     position["p"] = {name: _encoded(pause) for name, pause in progress.paused.items()}
     if step := progress.parallel:
-        position["a"] = {field: list(names) for field, names in step.authors.items()}
         position["l"] = [
-            [address, open_counts]
+            [address, counts]
             for address, counts in step.later_items.items()
-            if all(type(key) in (str, int) for key in address)
-            and (open_counts := {n: c for n, c in counts.items() if n in progress.unfinished})
+            if counts and all(type(key) in (str, int) for key in address)
         ]
     return {key: value for key, value in position.items() if value}
 

@@ -46,9 +46,9 @@ class UpdateConflictError(GraphError):
     def __init__(self, path: Sequence[object], nodes: Sequence[str]) -> None:
         field = ".".join(map(str, path))
         super().__init__(
-            f"The parallel nodes {' and '.join(map(repr, nodes))} both change {field!r}, and one "
-            "change would be lost. Give each its own field, or have each add to the value in the "
-            "state that its Update is given."
+            f"Merging the parallel nodes {' and '.join(map(repr, nodes))} would lose a change to "
+            f"{field!r}. Give each its own field, or have each add to the value in the state that "
+            "its Update is given."
         )
         self.field = field
         self.nodes = tuple(nodes)

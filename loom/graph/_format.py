@@ -16,8 +16,7 @@ If there was none, `b` applies to this checkpoint's state and `v` to its base.
     b   the patch to the base, which is the state that the step began with
     v   {node: patch} for the views of unfinished nodes
     l   [[address, {node: count}]] for the items that later nodes appended
-    a   {field: [nodes that changed it]}
-    m   marks, which version 1 wrote in place of the four above
+    m   marks, which version 1 wrote in place of the three above
 
 A map has `i`: [count, first], in place of `f`. Its unfinished items are those in `n` and all from
 `first` on.

@@ -7,11 +7,9 @@ from functools import partial
 from typing import Any, Generic
 
 from loom.errors import ConfigError
-from loom.graph._answer import answer
 from loom.graph._checkpoint import Head
 from loom.graph._commands import START, S, Update
 from loom.graph._errors import (
-    CheckpointError,
     ThreadExistsError,
     ThreadMovedError,
     ThreadNotFoundError,
@@ -22,6 +20,7 @@ from loom.graph._events import AnyTaskGroup, Events, streaming
 from loom.graph._merge import Branch, applied
 from loom.graph._mermaid import to_mermaid
 from loom.graph._progress import Plan, Progress
+from loom.graph._resume import answer, match_nodes
 from loom.graph._snapshot import Location, Snapshot
 from loom.graph._step import Run, Runner, begin, current_call
 from loom.graph._subgraph import admit
@@ -111,8 +110,8 @@ class Graph(Generic[S]):
 
         def change(head: Head | None) -> Progress:
             progress = _restore(thread, head, at)
-            if progress.children:
-                _match_nodes(self.plan, progress, thread)
+            if progress.children or progress.old_marks:
+                match_nodes(self.plan, progress, thread)
             answer(self.plan, progress, update)
             return progress
 
@@ -247,7 +246,7 @@ class Graph(Generic[S]):
                 f"Thread {thread!r} is done, so no node would see the update. Use execute() to "
                 "run it again, or update() to run nothing."
             )
-        _match_nodes(self.plan, progress, thread)
+        match_nodes(self.plan, progress, thread)
         if update is not None:
             answer(self.plan, progress, update)
         for inner in progress.walk():
@@ -269,24 +268,3 @@ def _restore(thread: str, head: Head | None, at: Location | None) -> Progress:
             "Call load() to see where it is now."
         )
     return head.saved.restore()
-
-
-def _match_nodes(plan: Plan, progress: Progress, thread: str, prefix: str = "") -> None:
-    """Check that this graph has the nodes that a thread stopped at, and put them in its order."""
-    for name in progress.nodes + progress.waiting:
-        child, subgraph = progress.children.get(name), plan.subgraphs.get(name)
-        if child is None:
-            found = name in plan.nodes
-        elif child.is_map or subgraph is None:
-            found = child.is_map and name in plan.maps
-        else:
-            found = child.known and (child.branch is None) == (subgraph.enter is None)
-        if not found:
-            raise CheckpointError(
-                f"Thread {thread!r} stopped at node {prefix + name!r}, which this graph no longer "
-                "has. Nothing was changed: put the node back, or execute with restart=True."
-            )
-        if child and subgraph:
-            _match_nodes(subgraph.plan, child, thread, f"{prefix}{name}/")
-    progress.nodes = tuple(sorted(progress.nodes, key=plan.wiring.order.__getitem__))
-    progress.unfinished = {name: None for name in progress.nodes if name in progress.unfinished}

@@ -1,31 +1,35 @@
 """Merges the updates of parallel branches into one state.
 
 Each branch has a view: the state that the step began with, plus its own updates. An update is
-applied twice, to its branch's view and to the merged state, and `lost_changes` compares the two.
-That needs only values from the siblings, so it works the same after a pause or a crash, when
-their functions are gone.
+applied to its branch's view and to the merged state, and comparing the two shows whether a change
+was lost. That needs only values from the siblings, so it works the same after a pause or a crash,
+when their functions are gone.
 
-Updates are merged as they arrive, so that each can be saved at once. When the branches have
-ended, the updates that are still at hand are merged again in node order.
+An update is merged when it arrives, so that it can be saved at once. If updates arrived out of
+node order, they are merged again in node order when the branches have ended.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from attrs import Factory, define
 
+from loom.codec import Log
 from loom.errors import LoomError
-from loom.graph._conflicts import lost_changes
 from loom.graph._errors import NodeError, UpdateConflictError, blame
 from loom.graph._parts import (
+    ABSENT,
     SEQUENCES,
     Address,
     appended,
     changed_addresses,
+    differing_keys,
     equal,
+    may_conflict,
     part_at,
+    parts,
     with_part_at,
 )
 
@@ -59,13 +63,11 @@ class ParallelStep:
         base: The state that the step began with.
         views: The views of the unfinished nodes that have changed something.
         later_items: Lets appended items end up in node order, whenever they arrive.
-        authors: For a field, some of the nodes that changed it, to name in a conflict.
     """
 
     base: Any
     views: dict[str, Any] = Factory(dict)
     later_items: LaterItems = Factory(dict)
-    authors: dict[str, list[str]] = Factory(dict)
 
 
 class Branch:
@@ -75,7 +77,6 @@ class Branch:
         self.state = self.start = state
         self.name, self.merge = name, merge
         self.changes: list[Change] = []
-        self.has_branches = False
 
     def apply(self, change: Change, path: str) -> None:
         """Apply an update of the node at `path`. If that raises, nothing has changed."""
@@ -106,6 +107,26 @@ class Branch:
             state = change(state)
         return state
 
+    def view(self) -> Any:
+        """Return the state, making it again if it was dropped to save memory."""
+        return self.replay(self.start) if self.state is None else self.state
+
+
+class _Sides(NamedTuple):
+    """One update seen from four sides: whole states, or the same part of each.
+
+    Attributes:
+        before: The branch's view without the update.
+        after: The branch's view with it.
+        theirs: The merged state without the update.
+        both: The merged state with it.
+    """
+
+    before: Any
+    after: Any
+    theirs: Any
+    both: Any
+
 
 class Merge:
     """Keeps `parent.state` merged while the unfinished branches of a step run.
@@ -123,53 +144,55 @@ class Merge:
         parent: Branch,
         step: ParallelStep,
         nodes: Sequence[str],
-        unfinished: Iterable[str],
+        unfinished: Collection[str],
         prefix: str,
     ) -> None:
         self._parent, self._step, self._unfinished, self._prefix = parent, step, unfinished, prefix
         self._rank = {name: rank for rank, name in enumerate(nodes)}
-        self._start, self._later_items_at_start = parent.state, step.later_items
+        self._start = parent.state, step.later_items
+        self._saved_earlier = [n for n in nodes if n in step.views or n not in unfinished]
         self._branches: dict[str, Branch] = {}
-        self._changed: set[tuple[str, Address]] = set()
         self._last_rank, self._arrived_in_order = 0, True
         if parent.merge is not None:
             parent.changes.append(self._replay)
-            parent.has_branches = True
 
     def start_branch(self, name: str) -> Branch:
         """Make the branch of an unfinished node, with the view that it had."""
         self._branches[name] = Branch(self._step.views.get(name, self._step.base), name, self)
         return self._branches[name]
 
-    def finish_branch(self, branch: Branch) -> None:
-        """Drop a finished node's view. A map may have thousands, each as large as the state."""
-        self._step.views.pop(branch.name, None)
-        if not branch.has_branches:
-            branch.state = None
-
     def add(self, branch: Branch, change: Change | None, before: Any) -> None:
         """Merge the update that took a branch's view from `before` to `branch.state`."""
-        merged, later_items = None, _copied(self._step.later_items)
+        merged, later_items = None, dict(self._step.later_items)
         if change is not None:
             # A failure may be due to the order of arrival, so node order has the last word.
             with suppress(LoomError):
-                merged = self._merged(
-                    self._parent.state, later_items, branch.name, change, before, branch.state
-                )
+                merged = self._merged(self._parent.state, later_items, branch, change, before)
         if merged is None:
-            change, (merged, later_items) = None, self._merged_in_node_order()
-        self._parent.move_to(merged, change)
-        self._step.later_items, self._step.views[branch.name] = later_items, branch.state
-        rank = self._rank[branch.name]
-        self._arrived_in_order &= rank >= self._last_rank and not branch.has_branches
-        self._last_rank = rank
+            self._merge_in_node_order()
+        else:
+            self._publish(merged, later_items, change)
+        self._step.views[branch.name] = branch.state
+        self._arrived_in_order &= self._rank[branch.name] >= self._last_rank
+        self._last_rank = self._rank[branch.name]
 
     def close(self) -> None:
         """Put the updates in node order, now that no branch is running."""
         if not self._arrived_in_order:
-            merged, later_items = self._merged_in_node_order()
-            self._parent.move_to(merged, None)
-            self._step.later_items = later_items
+            self._merge_in_node_order()
+
+    def _merge_in_node_order(self) -> None:
+        merged, later_items = self._start[0], dict(self._start[1])
+        for branch in self._in_node_order():
+            merged = self._merged(merged, later_items, branch, branch.replay, branch.start)
+        self._publish(merged, later_items, None)
+
+    def _publish(self, merged: Any, later_items: LaterItems, change: Change | None) -> None:
+        self._parent.move_to(merged, change)
+        self._step.later_items = {
+            address: {name: count for name, count in counts.items() if name in self._unfinished}
+            for address, counts in later_items.items()
+        }
 
     def _in_node_order(self) -> list[Branch]:
         changed = [branch for branch in self._branches.values() if branch.changes]
@@ -180,103 +203,126 @@ class Merge:
             state = applied(branch.replay, state, self._prefix + branch.name)
         return state
 
-    def _merged_in_node_order(self) -> tuple[Any, LaterItems]:
-        merged, later_items = self._start, _copied(self._later_items_at_start)
-        for branch in self._in_node_order():
-            name, view = branch.name, branch.state
-            if view is None:
-                view = applied(branch.replay, branch.start, self._prefix + name)
-            merged = self._merged(merged, later_items, name, branch.replay, branch.start, view)
-        return merged, later_items
-
     def _merged(
-        self, theirs: Any, later_items: LaterItems, name: str, change: Change, base: Any, ours: Any
+        self, theirs: Any, later_items: LaterItems, branch: Branch, change: Change, before: Any
     ) -> Any:
-        """Apply `change`, which took node `name` from `base` to `ours`, to the merged state."""
-        both = applied(change, theirs, self._prefix + name)
-        for address in lost_changes(base, theirs, ours, both):
+        """Apply a branch's `change` to the merged state `theirs`, and update `later_items`."""
+        name, rank = branch.name, self._rank[branch.name]
+        merged = applied(change, theirs, self._prefix + name)
+        states = _Sides(before, branch.view(), theirs, merged)
+        for address in _lost_changes(states):
             raise self._conflict(name, address)
-        rank = self._rank[name]
-        for address in list(changed_addresses(theirs, both)):
-            self._record_author(name, address)
-            old = part_at(theirs, address)
-            if type(old) not in SEQUENCES:
-                continue
+        for address in changed_addresses(theirs, states.both):
+            sides = _Sides(*(part_at(state, address) for state in states))
             counts = later_items.pop(address, {})
+            if type(sides.both) not in SEQUENCES or type(sides.theirs) is not type(sides.both):
+                continue
             later = counts.get(name, 0)
-            if added := appended(old, part_at(both, address)):
-                views = part_at(base, address), part_at(ours, address)
-                ordered = _inserted(both, address, change, added, later, *views)
-                both, counts = (both, {}) if ordered is None else (ordered, counts)
-                for earlier in takewhile(lambda n: self._rank[n] < rank, self._unfinished):
-                    counts[earlier] = counts.get(earlier, 0) + len(added)
-                later_items[address] = counts
-            elif later and not all(item in part_at(both, address) for item in old[-later:]):
-                # The update was aimed at the end of the sequence as this node sees it.
+            if added := appended(sides.theirs, sides.both):
+                ordered = _with_items_in_order(merged, address, change, sides, later)
+                merged, counts = (merged, {}) if ordered is None else (ordered, counts)
+                earlier = takewhile(lambda other: self._rank[other] < rank, self._unfinished)
+                later_items[address] = counts | {n: counts.get(n, 0) + len(added) for n in earlier}
+            elif _loses_later_items(sides, later) and may_conflict(theirs, address):
+                # The update was aimed at the end of the sequence as its own branch sees it.
                 try:
-                    both = _sparing(theirs, both, address, change, later)
-                except Exception as error:
-                    raise self._conflict(name, address) from error
+                    merged = with_part_at(merged, address, _edited_in_place(sides, later))
+                except Exception:
+                    raise self._conflict(name, address) from None
                 later_items[address] = {n: count for n, count in counts.items() if count <= later}
-        return both
-
-    def _record_author(self, name: str, address: Address) -> None:
-        self._changed.add((name, address))
-        authors = self._step.authors.setdefault(str(address[0]) if address else "", [])
-        if name not in authors and len(authors) < MAX_RIVALS:
-            authors.append(name)
+        return merged
 
     def _conflict(self, name: str, address: Address) -> UpdateConflictError:
+        """Name the siblings that changed the part, or else those that an earlier run saved."""
         rivals = [
-            other
-            for other, changed in self._changed
-            if other != name and changed[: len(address)] == address[: len(changed)]
+            branch.name
+            for branch in self._in_node_order()
+            if branch.name != name
+            and not equal(part_at(branch.start, address), part_at(branch.view(), address))
         ]
-        rivals = rivals or self._step.authors.get(str(address[0]) if address else "", [])
-        ordered = sorted(self._rank.keys() & rivals, key=self._rank.__getitem__)
-        nodes = sorted({name, *ordered[:MAX_RIVALS]}, key=self._rank.__getitem__)
-        return UpdateConflictError(address, [self._prefix + node for node in nodes])
+        nodes = {name, *(rivals or self._saved_earlier)[:MAX_RIVALS]}
+        paths = [self._prefix + node for node in sorted(nodes, key=self._rank.__getitem__)]
+        return UpdateConflictError(address, paths)
 
 
-def _copied(later_items: LaterItems) -> LaterItems:
-    return {address: dict(counts) for address, counts in later_items.items()}
-
-
-def _inserted(
-    state: Any, address: Address, change: Change, added: Any, later: int, before: Any, after: Any
+def _with_items_in_order(
+    state: Any, address: Address, change: Change, sides: _Sides, later: int
 ) -> Any:
-    """Move the items that `change` has just `added` in front of `later` items of later nodes.
+    """Move the items that `change` has appended in front of the `later` items of later nodes.
 
-    `before` and `after` are the sequence in the node's own view. Returns None if the items must
-    stay at the end, because they or their order depend on what the siblings added.
+    Returns None if they must stay at the end, because they or their order depend on the siblings.
     """
-    if not type(before) is type(after) is type(whole := part_at(state, address)):
-        return None
-    if (own := appended(before, after)) is not None:
-        if not later:
-            return state
-        replaced, fits = 0, equal(own, added)
-    else:
-        # Branches inside this one have put the items before some that it already had.
-        pairs = zip(before, after, strict=False)
-        same = sum(1 for _ in takewhile(lambda pair: equal(*pair), pairs))
-        own, replaced = after[same:], len(before) - same
-        fits = len(own) == replaced + len(added) and all(item in own for item in added)
-    stop = len(whole) - len(added) - later
-    start = stop - replaced
-    if not fits or start < 0 or not equal(whole[start:stop], before[len(before) - replaced :]):
-        return None
-    ordered = type(whole)(whole[:start] + own + whole[stop : stop + later])
+    added = sides.both[len(sides.theirs) :]
+    own = appended(sides.before, sides.after)
+    if own is not None and not later:
+        return state
     with suppress(Exception):  # The state's class, or the update, may refuse the new order.
+        ordered = _edited_in_place(sides, later)
+        # Branches inside this one may have put the items in the middle of its view.
+        in_view = equal(own, added) or (own is None and all(item in ordered for item in added))
         state = with_part_at(state, address, ordered)
         # An update that sorts would undo the move, and then its order is the one that counts.
-        if appended(ordered, part_at(change(state), address)) is not None:
+        stays = appended(ordered, part_at(change(state), address)) is not None
+        if in_view and stays and len(ordered) == len(sides.both):
             return state
     return None
 
 
-def _sparing(theirs: Any, both: Any, address: Address, change: Change, later: int) -> Any:
-    """Apply `change` to a sequence without its last `later` items, and put those back."""
-    whole = part_at(theirs, address)
-    shorter = with_part_at(theirs, address, type(whole)(whole[:-later]))
-    return with_part_at(both, address, part_at(change(shorter), address) + whole[-later:])
+def _edited_in_place(sides: _Sides, later: int) -> Any:
+    """Repeat the edit at the end of a branch's sequence in the merged one, before `later` items.
+
+    Raises ValueError if the merged sequence does not have the edited items there.
+    """
+    before, after, theirs, _ = sides
+    same = len(before)
+    if appended(before, after) is None:
+        same = len(list(takewhile(bool, map(equal, before, after))))
+    stop = len(theirs) - later
+    start = stop - (len(before) - same)
+    if start < 0 or not equal(theirs[start:stop], before[same:]):
+        raise ValueError("a sibling has changed the same items")
+    return type(theirs)(theirs[:start] + after[same:] + theirs[stop:])
+
+
+def _loses_later_items(sides: _Sides, later: int) -> bool:
+    return later > 0 and not all(item in sides.both for item in sides.theirs[-later:])
+
+
+def _lost_changes(sides: _Sides) -> Iterator[Address]:
+    """Yield the parts where `both` is just one side's value, though the other side changed it."""
+    before, after, theirs, both = sides
+    if theirs is after or theirs is before or (after is before and both is theirs):
+        return
+    inner = [side for side in map(parts, sides) if side is not None]
+    if len(inner) == len(sides) and len(set(map(type, sides))) == 1:
+        for key in dict.fromkeys(differing_keys(*inner[:2]) + differing_keys(*inner[2:])):
+            if may_conflict(both, (key,)):
+                for address in _lost_changes(_Sides(*(side.get(key, ABSENT) for side in inner))):
+                    yield (key, *address)
+    elif not equal(theirs, after) and (
+        (equal(both, after) and not _includes(both, before, theirs))
+        or (equal(both, theirs) and not _includes(both, before, after))
+    ):
+        yield ()
+
+
+def _includes(value: Any, before: Any, after: Any) -> bool:
+    """Say whether `value` shows the change from `before` to `after`, perhaps among others."""
+    if equal(before, after):
+        return True
+    if not type(value) is type(before) is type(after):
+        return False
+    if isinstance(value, set | frozenset):
+        return bool(after - before <= value and value.isdisjoint(before - after))
+    if not isinstance(value, tuple | list | Log):
+        return False
+    if added := appended(before, after):
+        gained = appended(before, value) or ()
+        return all(item in gained for item in added)
+    only_removed = len(after) < len(before) and _is_subsequence(after, before)
+    return only_removed and _is_subsequence(value, after)
+
+
+def _is_subsequence(items: Any, whole: Any) -> bool:
+    rest = iter(whole)
+    return all(item in rest for item in items)

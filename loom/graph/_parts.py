@@ -49,10 +49,14 @@ def parts(value: Any) -> Mapping[Any, Any] | None:
     return {name: getattr(value, name, None) for name in _fields(cls)} or None
 
 
-def may_conflict(value: Any, key: Any) -> bool:
-    """Return False for a field that is declared with `metadata={"loom_conflicts": False}`."""
-    cls: Any = type(value)
-    return isinstance(value, dict) or _fields(cls)[key].may_conflict
+def may_conflict(value: Any, address: Address) -> bool:
+    """Return False in a field that is declared with `metadata={"loom_conflicts": False}`."""
+    for key in address:
+        cls: Any = type(value)
+        if not isinstance(value, dict) and not _fields(cls)[key].may_conflict:
+            return False
+        value = part_at(value, (key,))
+    return True
 
 
 def equal(a: Any, b: Any) -> bool:

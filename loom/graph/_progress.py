@@ -66,7 +66,7 @@ class Progress:
         parallel: What the current step has merged so far, if it has several branches.
         known: False for a stored subgraph or map that this graph does not have.
         entered: What a subgraph's `enter` gave, so that the parts it shares are stored once.
-        old_marks: See `_version1.py`.
+        old_marks: What version 1 of the format stored in place of `parallel`.
     """
 
     branch: Branch | None

@@ -20,7 +20,6 @@ from loom.graph._merge import Branch, Merge, ParallelStep
 from loom.graph._progress import Plan, Progress
 from loom.graph._snapshot import Pause
 from loom.graph._thread import ThreadWriter
-from loom.graph._version1 import check_marks, step_from_marks
 from loom.stream import CheckpointSaved, NodeFinished, NodeStarted, current_writer, events_from
 
 YIELD_EVERY = 0.002
@@ -117,17 +116,19 @@ class Runner:
 
     async def run_branches(self, nodes: Mapping[str, Node[Any]], at_once: int) -> None:
         """Run the step's unfinished nodes in parallel, and merge their updates."""
-        progress, state = self.progress, self.branch.state
-        if progress.parallel is None and progress.old_marks:
-            progress.parallel = step_from_marks(progress, state, self.prefix)
-        step = progress.parallel = progress.parallel or ParallelStep(state)
+        progress = self.progress
+        step = progress.parallel = progress.parallel or ParallelStep(self.branch.state)
         merge = Merge(self.branch, step, progress.nodes, progress.unfinished, self.prefix)
 
         async def run_branch(name: str) -> None:
             branch = merge.start_branch(name)
             if finished := await self._run_node(name, nodes[name], branch):
-                merge.finish_branch(branch)
-            await self.save(name, finished_in=progress.step + 1 if finished else None)
+                step.views.pop(name, None)
+                if progress.is_map:
+                    branch.state = None  # There may be thousands, each as large as the state.
+            # A checkpoint lists every pause, so a map's pauses wait for the next save.
+            if finished or not progress.is_map:
+                await self.save(name, finished_in=progress.step + 1 if finished else None)
             if progress.unfinished:
                 await self.run.give_way()
 
@@ -169,7 +170,7 @@ class Runner:
         for name in progress.nodes:
             due += wiring.follow(name, self.branch.state, self.prefix)
         progress.begin_step(*wiring.schedule(due))
-        progress.parallel, progress.old_marks = None, []
+        progress.parallel = None
         progress.step += 1
 
     async def _run_node(self, name: str, node: Node[Any], branch: Branch) -> bool:
@@ -186,8 +187,6 @@ class Runner:
             current_call.reset(token)
         update = command.update if isinstance(command, Interrupt) else command
         if type(update) is Update:
-            if progress.old_marks:
-                check_marks(progress, update, branch.state, path)
             branch.apply(update.apply, path)
         elif update is not command and update is not None:
             raise NodeError(path, "its Interrupt's update is not an Update")

@@ -192,6 +192,19 @@ async def test_a_checkpoint_does_not_grow_with_the_list(db):
     assert max(len(c.data) for c in (await db.checkpointer.read("t"))[1:]) < 600
 
 
+async def test_items_that_all_pause_are_saved_together(db):
+    async def read(state, url):
+        return add(url) if state.answer else Interrupt(url)
+
+    graph, urls = mapping(read, db), tuple(map(str, range(300)))
+    paused = await graph.execute(Crawl(urls), thread="t")
+    db.checkpointer.cache.discard("t")
+    assert await graph.load("t") == paused
+    assert tuple(pause.value for pause in paused.interrupts) == urls
+    assert (await graph.resume("t", put(answer="yes"))).state.log == urls
+    assert sum(len(c.data) for c in await db.checkpointer.read("t")) < 150 * len(urls)
+
+
 async def test_bad_lists_and_options_are_explained():
     with pytest.raises(NodeError, match=r"'read'.*not a set"):
         await mapping(logs_item, over=lambda s: set(s.urls)).execute(Crawl(("a",)))

@@ -421,15 +421,16 @@ async def test_a_resumed_branch_sees_none_of_its_siblings_changes(db):
     assert (await graph.resume("t", put(answer="yes"))).state.log == ("(0, {})",)
 
 
-async def test_a_resumed_branch_replaces_its_own_last_item_and_not_a_siblings(db):
+@pytest.mark.parametrize("edit", [lambda last: "done", str.upper])
+async def test_a_resumed_branch_replaces_its_own_last_item_and_not_a_siblings(db, edit):
     async def replaces(state):
         if state.answer is None:
             return Interrupt(update=add("pending"))
-        return Update(lambda s: evolve(s, log=(*s.log[:-1], "done")))
+        return Update(lambda s: evolve(s, log=(*s.log[:-1], edit(s.log[-1]))))
 
     graph = fan(db, a=replaces, b=logs_itself)
     await graph.execute(State(), thread="t")
-    assert (await graph.resume("t", put(answer="yes"))).state.log == ("done", "b")
+    assert (await graph.resume("t", put(answer="yes"))).state.log == (edit("pending"), "b")
 
 
 async def test_an_answer_reaches_a_branch_though_a_sibling_has_set_the_same_value(db):
@@ -438,7 +439,7 @@ async def test_an_answer_reaches_a_branch_though_a_sibling_has_set_the_same_valu
     assert (await graph.resume("t", put(answer="yes"))).done
 
 
-async def test_a_change_that_version_1_marked_is_not_overwritten(db):
+async def test_a_step_that_version_1_saved_goes_on_from_its_changes(db):
     entry = {
         "n": ["a"],
         "f": ["b"],
@@ -454,6 +455,5 @@ async def test_a_change_that_version_1_marked_is_not_overwritten(db):
 
     assert not (await graph(None).resume("t")).done
     db.checkpointer.cache.discard("t")
-    assert await outcome(graph(put(count=2)).resume("t", put(answer="y"))) == ("count", ("a", "b"))
     both = Update(lambda s: plus(2).apply(add("a").apply(s)))
-    assert (await graph(both).resume("t")).state == State(("a", "b"), 3, "y")
+    assert (await graph(both).resume("t", put(answer="y"))).state == State(("a", "b"), 3, "y")

@@ -1,4 +1,4 @@
-"""Applies a caller's update to an unfinished thread, so that every node under way sees it."""
+"""Prepares a stored thread to go on: matches it to the graph, and applies the caller's update."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,10 +6,68 @@ from typing import Any
 
 from loom.errors import ConfigError
 from loom.graph._commands import START, SubgraphUpdate, Update
-from loom.graph._errors import blame
-from loom.graph._merge import Change, applied
-from loom.graph._parts import carry_over, equal, part_at
+from loom.graph._errors import CheckpointError, blame
+from loom.graph._merge import Change, ParallelStep, applied
+from loom.graph._parts import Address, carry_over, equal, part_at, with_part_at
 from loom.graph._progress import Plan, Progress, item_names
+
+
+def match_nodes(
+    plan: Plan, progress: Progress, thread: str, prefix: str = "", outer_state: object = None
+) -> None:
+    """Check that this graph has the nodes that a thread stopped at, and put them in its order."""
+    for name in progress.nodes + progress.waiting:
+        if not _has_node(plan, name, progress.children.get(name)):
+            raise CheckpointError(
+                f"Thread {thread!r} stopped at node {prefix + name!r}, which this graph no longer "
+                "has. Nothing was changed: put the node back, or execute with restart=True."
+            )
+    progress.nodes = tuple(sorted(progress.nodes, key=plan.wiring.order.__getitem__))
+    progress.unfinished = {name: None for name in progress.nodes if name in progress.unfinished}
+    state = progress.branch.state if progress.branch else outer_state
+    if progress.old_marks and not progress.parallel:
+        progress.parallel = _step_from_marks(progress, state, prefix)
+    for name, child in progress.children.items():
+        if not child.is_map:
+            step = progress.parallel
+            view = step.views.get(name, step.base) if step else state
+            match_nodes(plan.subgraphs[name].plan, child, thread, f"{prefix}{name}/", view)
+
+
+def _has_node(plan: Plan, name: str, child: Progress | None) -> bool:
+    """Say whether `name` is still the kind of node that left the progress `child`."""
+    if child is None:
+        return name in plan.nodes
+    if child.is_map or name not in plan.subgraphs:
+        return child.is_map and name in plan.maps
+    return child.known and (child.branch is None) == (plan.subgraphs[name].enter is None)
+
+
+def _step_from_marks(progress: Progress, merged: Any, prefix: str) -> ParallelStep:
+    """Work out the views of a parallel step that version 1 of the format saved.
+
+    It kept marks, `[node's path, address, outright, start, stop]`. If a node only appended, its
+    items are `[start:stop]` of the merged sequence. Any other change becomes part of the base.
+    """
+    step = ParallelStep(merged, dict.fromkeys(progress.unfinished, merged))
+    spans_at: dict[Address, dict[str, range]] = {}
+    for path, address, _, start, stop in progress.old_marks:
+        spans_at.setdefault(tuple(address), {})[path.removeprefix(prefix)] = range(start, stop)
+    for address, spans in spans_at.items():
+        whole = part_at(merged, address)
+        with suppress(Exception):  # The state's class may refuse the shorter sequence.
+            if not all(spans.values()) or len(whole) != max(span.stop for span in spans.values()):
+                continue
+            kept = whole[: min(span.start for span in spans.values())]
+            step.base = with_part_at(step.base, address, type(whole)(kept))
+            for name, view in step.views.items():
+                own = spans.get(name, range(0))
+                items = type(whole)(kept + whole[own.start : own.stop])
+                step.views[name] = with_part_at(view, address, items)
+                later = progress.nodes[progress.nodes.index(name) + 1 :]
+                count = sum(len(spans.get(node, ())) for node in later)
+                step.later_items.setdefault(address, {})[name] = count
+    return step
 
 
 def answer(plan: Plan, progress: Progress, update: Update[Any]) -> None:
@@ -47,7 +105,7 @@ def _pass_on(
 ) -> None:
     """Bring a change of the state to the views, subgraphs and maps inside `progress`."""
 
-    def untouched(address: Any) -> bool:
+    def untouched(address: Address) -> bool:
         return equal(part_at(before, address), part_at(after, address))
 
     def updated(view: Any) -> Any:
@@ -56,13 +114,12 @@ def _pass_on(
             view = applied(change, view, START) if change else view
         return carry_over(view, before, after, append=False)
 
-    # A part that the caller changed is no longer any branch's, and their updates come after it.
-    progress.old_marks = [mark for mark in progress.old_marks if untouched(mark[1])]
     seen = dict.fromkeys(progress.children, (before, after))
     if step := progress.parallel:
         old_base, old_views = step.base, step.views
         step.base = updated(old_base)
         step.views = {name: updated(view) for name, view in old_views.items()}
+        # Items that are appended to a part that the caller changed come after that change.
         step.later_items = {at: counts for at, counts in step.later_items.items() if untouched(at)}
         seen = {n: (old_views.get(n, old_base), step.views.get(n, step.base)) for n in seen}
     for name, child in progress.children.items():
@@ -99,4 +156,4 @@ def _follow_items(progress: Progress, old: Sequence[Any], new: Sequence[Any]) ->
     progress.nodes = item_names(len(new))
     progress.unfinished = {name: None for name in progress.nodes if name not in finished}
     progress.paused, step.views = renamed(progress.paused), renamed(step.views)
-    step.later_items, step.authors = {}, {}
+    step.later_items = {}
