@@ -1,9 +1,10 @@
 """Quoting, just before a new request, the earlier messages that it asks about."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from loom.memory._conversation import Conversation
-from loom.memory._quotes import best_pieces, quotes_of
+from loom.memory._pieces import sentences
+from loom.memory._quotes import best_pieces, quoted, quotes_of
 from loom.memory._search import Match
 from loom.message import Assistant, ToolResult
 from loom.message.counting import estimate_tokens
@@ -16,10 +17,12 @@ _HEADING = (
     "and later messages may have overtaken them.]"
 )
 # Each quotation stays until the next compaction, so weak matches would soon fill the window.
-_STRONG = 0.5
+_STRONG = 0.75
 _STRONG_FOR_A_QUESTION = 0.15
+_LEAD = 1.1  # A match must be this much stronger than any that the window shows.
+_LEADING = 5  # It must also be among this many best ones.
+_LONGEST_QUOTE = 200  # tokens
 _QUESTION_MARKS = ("?", "？", "؟")
-_SHORT_REQUEST = 140  # characters
 
 
 def new_request(conversation: Conversation) -> int | None:
@@ -37,37 +40,50 @@ def new_request(conversation: Conversation) -> int | None:
 def quotation(
     conversation: Conversation, request: int, matches: Sequence[Match], tokens: int
 ) -> str:
-    """The matches that are out of sight, quoted in about `tokens`, or "" if none is strong."""
+    """The matches that are out of sight, quoted in about `tokens`.
+
+    It is empty unless one of them is strong, and clearly stronger than all that the window shows.
+    """
     log, layout = conversation.messages, conversation.view.layout
     query = log[request].text
-    in_sight = {*layout.kept, *range(layout.first(log))}.difference(dict(layout.clipped))
-
-    def is_hidden(position: int) -> bool:
-        return position in dict(layout.clipped) or (
-            position < layout.cut and position not in in_sight
-        )
-
+    whole = {*layout.positions(log)}.difference(dict(layout.clipped))
+    already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
+    strongest_shown = 0.0
+    hidden: list[tuple[Match, str]] = []
     # An earlier "Yes, go on" matches this one perfectly, and says nothing about it.
-    matches = [match for match in matches if log[match.position].text != query]
-    hidden = max((m.strength for m in matches[:10] if is_hidden(m.position)), default=0)
-    shown = max((m.strength for m in matches if not is_hidden(m.position)), default=0)
-    is_question = query.rstrip().endswith(_QUESTION_MARKS) and len(query) <= _SHORT_REQUEST
-    if hidden < (_STRONG_FOR_A_QUESTION if is_question else _STRONG) or hidden <= shown:
-        return ""
+    for match in (match for match in matches if log[match.position].text != query):
+        lines = []
+        if match.position not in whole:
+            lines = list(_new_lines(conversation, match.position, query, already, tokens // 2))
+        hidden += [(match, line) for line in lines]
+        if not lines:
+            strongest_shown = max(strongest_shown, match.strength)
 
-    already = "\n".join([layout.shown, *(text for _, text in layout.brought_back), ""])
-    room = tokens - estimate_tokens(_HEADING)
-    lines: list[tuple[int, str]] = []
-    for position in filter(is_hidden, (match.position for match in matches)):
-        exchange = conversation.numbered(range(exchange_start(log, position), position + 1))
-        # A call is quoted with its result, so one that has none here is passed over.
-        is_result = isinstance(log[position], ToolResult)
-        for quote in quotes_of(exchange):
-            if quote.number != layout.number(position) or (quote.call and not is_result):
-                continue
-            chosen = best_pieces(quote, query, min(room, tokens // 2) - quote.label_tokens)
-            if chosen and f"{(line := quote.render(chosen))}\n" not in already:
-                lines.append((position, line))
-                room -= estimate_tokens(line) + 1
-    lines.sort(key=lambda line: line[0])
-    return "\n".join([_HEADING, *(line for _, line in lines)]) if lines else ""
+    is_question = query.rstrip().endswith(_QUESTION_MARKS) and len([*sentences(query)]) == 1
+    least = max(_STRONG_FOR_A_QUESTION if is_question else _STRONG, strongest_shown * _LEAD)
+    if not any(match.strength >= least for match, _ in hidden[:_LEADING]):
+        return ""
+    tokens -= estimate_tokens(_HEADING)
+    chosen = []
+    for match, line in hidden:
+        if (cost := estimate_tokens(line) + 1) > tokens:
+            break
+        chosen.append((match.position, line))
+        tokens -= cost
+    chosen.sort(key=lambda entry: entry[0])
+    return "\n".join([_HEADING, *(line for _, line in chosen)]) if chosen else ""
+
+
+def _new_lines(
+    conversation: Conversation, position: int, query: str, already: str, tokens: int
+) -> Iterator[str]:
+    """The parts of a message that match `query`, unless `already` shows them."""
+    log, number = conversation.messages, conversation.view.layout.number(position)
+    for quote in quotes_of(
+        conversation.numbered(range(exchange_start(log, position), position + 1))
+    ):
+        # A call is quoted only with its result.
+        if quote.number == number and (quote.call is None or isinstance(log[position], ToolResult)):
+            chosen = best_pieces(quote, query, min(tokens, _LONGEST_QUOTE) - quote.label_tokens)
+            if any(quoted(quote.pieces[index].text) not in already for index in chosen):
+                yield quote.render(chosen)

@@ -1,243 +1,147 @@
-"""Deciding which messages a compaction keeps, clips and lets go. There is no I/O here."""
+"""One compaction: plan what stays, bring the summary up to date, then write the digest."""
 
-from collections.abc import Iterable, Sequence
-
+from anyio import to_thread
 from attrs import evolve, frozen
 
+from loom.memory._conversation import Conversation
+from loom.memory._digest import DigestMaterial, DigestWriter
 from loom.memory._layout import Layout
-from loom.memory._ledger import reference
-from loom.memory._pieces import split_text
-from loom.memory._records import split_json
-from loom.memory._window import compacted_results, digest_message, show_exchange
-from loom.message import (
-    Assistant,
-    BudgetError,
-    Message,
-    System,
-    TokenCounter,
-    ToolResult,
-    User,
-    count_tokens,
-)
-from loom.message.clip import clip_together
-from loom.message.counting import estimate_tokens
-from loom.message.history import is_empty, is_request
+from loom.memory._ledger import Tools
+from loom.memory._pieces import opening_of
+from loom.memory._plan import Plan, Planner
+from loom.memory._summarizer import Summarizer, catch_up
+from loom.memory._usage import schema_message
+from loom.memory._window import build_window, digest_message
+from loom.message import Assistant, TokenCounter, User, count_tokens
 
-# The *room* is what the instructions, tools, facts, pins and request leave of the budget. What a
-# compaction does not fill is what the window can grow by before its start changes again.
-_UNSEEN_SHARE = 0.5
-_TAIL_SHARE = 0.08
-_DIGEST_SHARE = 0.5
+# Shares of the room. What a compaction leaves empty is what the window can grow by before its
+# start changes again, and the prompt cache with it.
+_TAIL_SHARE = 0.06  # for the newest messages that the model has already seen
+_KEPT_SHARE = 0.5  # the most for those, when a summarizer's keep rule decides
+_DIGEST_SHARE = 0.5  # at the most; the default writer usually takes half of that
+_SUMMARY_SHARE = 0.3
+_LEAST_GROWTH = 0.15
+
+_SHORTEST_DIGEST = 300  # tokens, where the room allows
 # A model gains little from a longer digest, so in a large room verbatim messages get the rest.
 _LONGEST_DIGEST = 40_000
 
 
-@frozen
-class Plan:
-    """A compaction but for its digest.
+@frozen(kw_only=True)
+class Compaction:
+    """The compaction of `conversation`, which has just been measured, under Memory's settings."""
 
-    Attributes:
-        layout: The next layout, with no digest yet.
-        leaving: The positions that leave the window.
-        staying: The positions that stay, after the instructions.
-        room: The tokens that the instructions, tools, facts, pins and request leave.
-        free: What the other staying messages leave of that.
-        digest: The tokens that the digest should have, if they are free.
-    """
-
-    layout: Layout
-    leaving: Sequence[int]
-    staying: Sequence[int]
-    room: int
-    free: int
-    digest: int
-
-
-@frozen
-class Compactor:
-    """Plans the compaction of `log`, whose window is laid out by `layout` now."""
-
-    log: Sequence[Message]
-    layout: Layout
+    conversation: Conversation
+    tools: Tools
+    budget: int
     counter: TokenCounter
+    summarizer: Summarizer | None
+    writer: DigestWriter
 
-    def fixed_tokens(self, budget: int, schemas: int) -> int:
-        """The tokens that no compaction can free. Raises BudgetError if they exceed `budget`."""
-        log, layout = self.log, self.layout
-        exchanges = layout.exchanges(log)
-        pins, request = self._pins(exchanges), self._request(exchanges)
-        instructions = [
-            *log[: layout.first(log)],
-            *map(System, filter(None, [layout.instructions])),
-        ]
-        sizes = {
-            "instructions": count_tokens(instructions, self.counter),
-            "tools": schemas,
-            "facts": count_tokens(digest_message(self._bare()), self.counter),
-            "pins": self._size(pins),
-            "request": self._size(request - pins),
-        }
-        if sum(sizes.values()) > budget:
-            advice = "Raise the budget, shorten the request, or lift pins with Conversation.unpin."
-            raise BudgetError(budget, sizes, advice)
-        return sum(sizes.values())
+    def plan(self, *, triggered: bool) -> Plan | None:
+        """What stays in the window, or None if a compaction would gain nothing.
 
-    def plan(self, room: int, *, tail: int, digest: int, earliest: int = 0) -> Plan:
-        """Settle what stays verbatim in `room` tokens.
-
-        Besides the pins and the request, that is what the model has yet to see and the reply that
-        the request answers. Older messages stay while all of these fit in `tail` tokens, but none
-        from before position `earliest`.
+        `triggered` says that the summarizer asked for it, rather than the budget or the caller.
         """
-        log, before = self.log, self.layout
-        exchanges = before.exchanges(log)
-        held = self._pins(exchanges) | self._request(exchanges)
-        needed = {*self._unseen(exchanges), *self._opening_of_turn(exchanges)} - held
-        staying, clipped = self._fitted([e for e in exchanges if e in needed], room)
-        free = room - self._size(staying, clipped)
-
-        cut, spare = len(log), tail - (room - free)
-        for exchange in reversed(exchanges):
-            if exchange.start < before.cut:
-                break
-            if exchange not in held and exchange not in staying:
-                size = self._size([exchange])
-                if size > min(spare, free) or exchange.start < earliest:
-                    break
-                spare, free = spare - size, free - size
-            cut = exchange.start
-        kept = _positions(e for e in exchanges if e.start < cut and (e in held or e in staying))
-        shown = [*kept, *range(cut, len(log))]
-        layout = evolve(
-            self._bare(),
-            opening=before.first(log),
-            cut=cut,
-            kept=tuple(kept),
-            clipped=tuple(clipped.items()),
-            unpinned=tuple(sorted({*before.unpinned}.intersection(shown))),
+        log, view = self.conversation.messages, self.conversation.view
+        assert view.last_fit is not None
+        counted, expected = view.last_fit.tokens, view.last_fit.expected
+        planner = Planner(log, view.layout, self.counter)
+        fixed = planner.fixed_tokens(
+            self.budget, count_tokens(schema_message(self.tools), self.counter)
         )
-        return Plan(
-            layout, sorted({*_positions(exchanges)}.difference(shown)), shown, room, free, digest
+        # Where the provider counts more than the counter does, the room is smaller by as much.
+        limit = self.budget * counted // max(expected, counted, 1)
+        room = max(limit - fixed, (self.budget - fixed) // 8)
+        # The window may be far below its budget, and must still come out smaller than it is.
+        filled = min(room, counted - fixed)
+        share = filled * _DIGEST_SHARE / (2 if triggered else 1)
+        digest = int(min(max(share, _SHORTEST_DIGEST), room * _DIGEST_SHARE, _LONGEST_DIGEST))
+        if not (triggered and self.summarizer):
+            tail = filled * _TAIL_SHARE + max(share - digest, 0) / 2
+            plan = planner.plan(room, tail=int(tail), digest=digest)
+            return plan if plan.leaving or expected > self.budget else None
+
+        start = max(view.layout.first(log), view.layout.cut)
+        earliest = start + self.summarizer.keep_from(log[start:], 0)
+        plan = planner.plan(room, tail=int(room * _KEPT_SHARE), digest=digest, earliest=earliest)
+        after = evolve(
+            plan.layout, shown=view.layout.shown, summary_shown=view.layout.summary_shown
+        )
+        before = count_tokens(self.conversation.window, self.summarizer.config.token_counter)
+        is_progress = self.summarizer.is_progress(build_window(log, after).messages, before)
+        return plan if plan.leaving and is_progress else None
+
+    async def layout(self, plan: Plan) -> Layout:
+        """The planned layout, with its summary and its digest."""
+        layout = await self._with_new_summary(plan)
+        layout = await to_thread.run_sync(self._with_summary_shown, plan, layout)
+        material = self._material(plan, layout)
+        text = await self.writer.write(material) if material.tokens > 0 else ""
+        layout = await to_thread.run_sync(self._with_digest, plan, layout, text, material.tokens)
+        # A large request squeezes the digest for one turn. That must not lose its oldest entries.
+        squeezed = 2 * len(layout.shown) < len(material.previous) and 2 * plan.room < self.budget
+        return evolve(layout, held_back=material.previous) if squeezed else layout
+
+    async def _with_new_summary(self, plan: Plan) -> Layout:
+        """The planned layout, with the summary brought up to its cut if the model allows."""
+        if self.summarizer is None:
+            return plan.layout
+        log, before = self.conversation.messages, self.conversation.view.layout
+        start = max(before.summarized, before.first(log))
+        # Only a window that the model has replied to is in the provider's cache.
+        was_sent = any(isinstance(m, Assistant) for m in log[max(before.changed, before.cut) :])
+        summary, read = await catch_up(
+            self.summarizer,
+            before.summary,
+            self.conversation.numbered(range(start, plan.layout.cut)),
+            missed=max(before.cut - start, 0),
+            window=self.conversation.window if was_sent else (),
+            tools=self.tools,
+        )
+        layout = evolve(plan.layout, summary=summary, summarized=start + read)
+        # If its new facts do not fit, the same messages are summarized at the next compaction.
+        return layout if self._free(plan, layout) >= 0 else plan.layout
+
+    def _with_summary_shown(self, plan: Plan, layout: Layout) -> Layout:
+        tokens = min(int(plan.room * _SUMMARY_SHARE), plan.free)
+        while layout.summary and tokens > 0:
+            shown = evolve(layout, summary_shown=opening_of(layout.summary.text, tokens) or None)
+            if self._free(plan, shown) >= 0:
+                return shown
+            tokens //= 2
+        return layout
+
+    def _material(self, plan: Plan, layout: Layout) -> DigestMaterial:
+        conversation, clipped = self.conversation, dict(layout.clipped)
+        before = conversation.view.layout
+        free = self._free(plan, evolve(layout, shown="…"))
+        free = max(free - int(plan.room * _LEAST_GROWTH), free // 2)
+        return DigestMaterial(
+            conversation=conversation,
+            previous=before.held_back or before.shown,
+            leaving=conversation.numbered(plan.leaving),
+            staying=[
+                (layout.number(p), clipped.get(p, conversation.messages[p])) for p in plan.staying
+            ],
+            tools=self.tools,
+            tokens=min(plan.digest, free),
+            token_counter=self.counter,
         )
 
-    def _bare(self, clipped: Iterable[tuple[int, Message]] = ()) -> Layout:
-        """The layout without all that a compaction writes anew."""
-        return evolve(
-            self.layout,
-            clipped=tuple(clipped),
-            brought_back=(),
-            shown="",
-            summary_shown=None,
-            held_back=None,
-            digest=None,
-            changed=len(self.log),
+    def _with_digest(self, plan: Plan, layout: Layout, text: str, tokens: int) -> Layout:
+        """`layout` with a writer's text, less as many of its first lines as it takes to fit."""
+        lines = text.splitlines()
+        while lines:
+            written = evolve(layout, shown="\n".join(lines))
+            if self.counter(User(written.shown)) <= tokens and self._free(plan, written) >= 0:
+                return written
+            lines = lines[1 + len(lines) // 16 :]
+        return layout
+
+    def _free(self, plan: Plan, layout: Layout) -> int:
+        """The room that is left once the digest message of `layout` is in the planned window."""
+        planned, actual = (
+            count_tokens(digest_message(x), self.counter) for x in (plan.layout, layout)
         )
-
-    def _size(self, exchanges: Iterable[range], clipped: dict[int, Message] | None = None) -> int:
-        layout = self._bare((clipped or {}).items())
-        # Calls that are still open may be closed later, so the larger size is the safe one.
-        shown = (m for exchange in exchanges for m in show_exchange(self.log, layout, exchange))
-        return count_tokens(shown, self.counter)
-
-    def _pins(self, exchanges: Iterable[range]) -> set[range]:
-        def is_pinned(position: int) -> bool:
-            message = self.log[position]
-            is_summary = isinstance(message, User) and message.note == "summary"
-            return (message.pinned or is_summary) and position not in self.layout.unpinned
-
-        return {exchange for exchange in exchanges if any(map(is_pinned, exchange))}
-
-    def _request(self, exchanges: Sequence[range]) -> set[range]:
-        requests = (e for e in reversed(exchanges) if is_request(self.log[e.start]))
-        return set(filter(None, [next(requests, None)]))
-
-    def _unseen(self, exchanges: Sequence[range]) -> Iterable[range]:
-        """The newest exchange, and all that the model has not replied to."""
-        for exchange in reversed(exchanges):
-            head = self.log[exchange.start]
-            is_reply = isinstance(head, Assistant) and not is_empty(head)
-            if not is_reply or len(exchange) > 1 or exchange is exchanges[-1]:
-                yield exchange
-            if is_reply:
-                return
-
-    def _opening_of_turn(self, exchanges: Sequence[range]) -> Iterable[range]:
-        """The messages that came with the request, and the reply that they answer."""
-        for request in self._request(exchanges):
-            for exchange in reversed(exchanges[: exchanges.index(request)]):
-                if len(exchange) > 1 or isinstance(self.log[exchange.start], ToolResult):
-                    return
-                yield exchange
-                if isinstance(self.log[exchange.start], Assistant):
-                    return
-
-    def _fitted(self, exchanges: list[range], room: int) -> tuple[set[range], dict[int, Message]]:
-        """These exchanges within their share of the room, and the clips that this takes.
-
-        If even their clip marks are too large, the oldest are given up.
-        """
-        while exchanges:
-            for tokens in (int(room * _UNSEEN_SHARE), room):
-                clipped = self._clipped(exchanges, tokens)
-                if clipped is not None:
-                    return set(exchanges), clipped
-            exchanges = exchanges[(len(exchanges) + 1) // 2 :]
-        return set(), {}
-
-    def _clipped(self, exchanges: Sequence[range], tokens: int) -> dict[int, Message] | None:
-        """What to show in place of the largest messages for all to fit, or None if they cannot."""
-        size = self._size(exchanges)
-        if size <= tokens:
-            return {}
-        positions = _positions(exchanges)
-        messages = [m for e in exchanges for m in compacted_results(self.log[e.start : e.stop])]
-        references = [reference(self.layout.number(position)) for position in positions]
-        mending = max(size - count_tokens(messages, self.counter), 0)
-        tabled = [
-            message if message is self.log[position] else _as_records(message)
-            for position, message in zip(positions, messages, strict=True)
-        ]
-        for _ in range(3):  # A late result grows when it is quoted, so a clip may need a margin.
-            fitted = clip_together(tabled, tokens - mending, self.counter, references=references)
-            if fitted is None:
-                break
-            changed = zip(positions, fitted, messages, strict=True)
-            clipped = {position: new for position, new, old in changed if new is not old}
-            excess = self._size(exchanges, clipped) - tokens
-            if excess <= 0:
-                return clipped
-            mending += 2 * excess
-        return None
-
-
-def _positions(exchanges: Iterable[range]) -> list[int]:
-    return [position for exchange in exchanges for position in exchange]
-
-
-def _as_records(result: Message) -> Message:
-    """A JSON result with one record on each line. That is smaller, and is clipped between them."""
-    records = split_json(result.text) if len(result.text) > 600 else None
-    return evolve(result, content="\n".join(r.text for r in records)) if records else result
-
-
-def tail_tokens(room: int) -> int:
-    """How much of `room` the newest messages keep in an ordinary compaction."""
-    return int(room * _TAIL_SHARE + max(room * _DIGEST_SHARE - _LONGEST_DIGEST, 0) / 2)
-
-
-def digest_tokens(room: int) -> int:
-    """How much of `room` the digest takes in an ordinary compaction."""
-    return int(min(room * _DIGEST_SHARE, _LONGEST_DIGEST))
-
-
-def opening_of(text: str, tokens: int) -> str:
-    """As many whole lines or sentences from the start of `text` as about `tokens` hold."""
-    if estimate_tokens(text) <= tokens:
-        return text
-    kept = ""
-    for piece in split_text(text, longest=0):
-        tokens -= estimate_tokens(piece.text) + 2
-        if tokens < 0:
-            break
-        kept += piece.separator + piece.text
-    return f"{kept.strip()} …" if kept else ""
+        return plan.free + planned - actual

@@ -123,6 +123,11 @@ class LastFit:
     tokens: int
     correction: int
 
+    @property
+    def expected(self) -> int:
+        """The size that the provider is expected to count."""
+        return self.tokens + self.correction
+
 
 OUTDATED = LastFit(frame=-1, length=0, tokens=0, correction=0)
 """Says that a reply which is still on its way was written for a window that has since changed."""

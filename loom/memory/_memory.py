@@ -8,24 +8,22 @@ from attrs import evolve, field, frozen
 from loom import tracing
 from loom.errors import ConfigError
 from loom.memory._bring_back import MATCHES_WANTED, new_request, quotation
-from loom.memory._compaction import Compactor, Plan, digest_tokens, opening_of, tail_tokens
+from loom.memory._compaction import Compaction
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
-from loom.memory._layout import LastFit, Layout, View
+from loom.memory._digest import DigestWriter, QuotingDigestWriter
+from loom.memory._layout import LastFit, View
 from loom.memory._ledger import Tools, reference
+from loom.memory._plan import Planner
 from loom.memory._search import Search, WordSearch
-from loom.memory._summarizer import Summarizer, catch_up
+from loom.memory._summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
-from loom.memory._window import build_window, digest_message, is_quick_to_count, window_of
+from loom.memory._window import is_quick_to_count, window_of
 from loom.message import Message, TokenCounter, User, count_tokens
 from loom.message.counting import DEFAULT_COUNTER
 from loom.stream import Compacted, emit
 
 logger = logging.getLogger("loom.memory")
 
-_SUMMARY_SHARE = 0.3  # of the room
-_MOST_KEPT_SHARE = 0.5  # of the room, whatever a summarizer's keep rule says
-_LEAST_GROWTH = 0.15  # of the room, which the digest leaves free
 _QUOTATION_SHARE = 0.2  # of the budget
 _LONGEST_QUOTATION = 2000  # tokens
 
@@ -70,10 +68,10 @@ class Memory:
         fitted = await self._measured_aside(conversation, tools, instructions)
         if _tokens(fitted) > self.budget:
             fitted = await self._compact(fitted, tools)
-        elif self.summarizer:
-            summarizer = self.summarizer.within(self.budget)
-            if summarizer.fires(fitted.window, _tokens(fitted)):
-                fitted = await self._compact(fitted, tools, triggered_by=summarizer)
+        elif (summarizer := self._summarizer()) and summarizer.fires(
+            fitted.window, _tokens(fitted)
+        ):
+            fitted = await self._compact(fitted, tools, triggered=True)
         request = new_request(conversation) if fitted.view.layout.cut else None
         return fitted if request is None else await self._bring_back(fitted, request, tools)
 
@@ -112,18 +110,15 @@ class Memory:
         """The tokens that no compaction can free. It raises the BudgetError that `fit` would."""
         layout = evolve(_checked(conversation).view.layout, instructions=instructions or None)
         schemas = count_tokens(schema_message(tools), self.token_counter)
-        compactor = Compactor(conversation.messages, layout, self.token_counter)
-        return compactor.fixed_tokens(self.budget, schemas)
+        planner = Planner(conversation.messages, layout, self.token_counter)
+        return planner.fixed_tokens(self.budget, schemas)
 
     def _measured(
         self, conversation: Conversation, tools: Tools, instructions: str | None
     ) -> Conversation:
         """The conversation under these instructions, with the size of its request on record."""
-        log, layout, last = (
-            conversation.messages,
-            conversation.view.layout,
-            conversation.view.last_fit,
-        )
+        log, layout = conversation.messages, conversation.view.layout
+        last = conversation.view.last_fit
         schemas = schema_message(tools)
         frame = fingerprint(instructions, schemas)
         outdated = last is not None and last.frame != frame
@@ -149,16 +144,23 @@ class Memory:
         return await to_thread.run_sync(self._measured, conversation, tools, instructions)
 
     async def _compact(
-        self, conversation: Conversation, tools: Tools, triggered_by: Summarizer | None = None
+        self, conversation: Conversation, tools: Tools, *, triggered: bool = False
     ) -> Conversation:
-        log, before = conversation.messages, conversation.view.layout
-        plan = await to_thread.run_sync(self._plan, conversation, tools, triggered_by)
+        before = conversation.view.layout
+        compaction = Compaction(
+            conversation=conversation,
+            tools=tools,
+            budget=self.budget,
+            counter=self.token_counter,
+            summarizer=self._summarizer(),
+            writer=self.digest_writer,
+        )
+        plan = await to_thread.run_sync(lambda: compaction.plan(triggered=triggered))
         if plan is None:
             return conversation
         with tracing.span("compact", {"loom.tokens_before": _tokens(conversation)}) as attributes:
-            layout = await self._summarized(conversation, plan, tools)
-            layout = await self._digested(conversation, plan, layout, tools)
-            compacted = Conversation(log, view=View(layout))
+            layout = await compaction.layout(plan)
+            compacted = Conversation(conversation.messages, view=View(layout))
             compacted = await self._measured_aside(compacted, tools, before.instructions)
             attributes["loom.tokens_after"] = _tokens(compacted)
             attributes["loom.messages_left"] = len(plan.leaving)
@@ -173,98 +175,9 @@ class Memory:
         )
         return compacted
 
-    def _plan(
-        self, conversation: Conversation, tools: Tools, triggered_by: Summarizer | None
-    ) -> Plan | None:
-        """What stays in the window, or None if a compaction would gain nothing."""
-        log, layout, last = (
-            conversation.messages,
-            conversation.view.layout,
-            conversation.view.last_fit,
-        )
-        assert last is not None
-        fixed = self.least(conversation, tools=tools, instructions=layout.instructions)
-        # Where the provider counts more than the counter does, the room is smaller by as much.
-        limit = self.budget * last.tokens // max(_tokens(conversation), last.tokens, 1)
-        room = max(limit - fixed, (self.budget - fixed) // 8)
-        compactor = Compactor(log, layout, self.token_counter)
-        # The window may be far below its budget, and must still come out smaller than it is.
-        filled = min(room, last.tokens - fixed)
-        if triggered_by is None:
-            plan = compactor.plan(room, tail=tail_tokens(filled), digest=digest_tokens(filled))
-            return plan if plan.leaving or _tokens(conversation) > self.budget else None
-
-        start = max(layout.first(log), layout.cut)
-        plan = compactor.plan(
-            room,
-            tail=int(room * _MOST_KEPT_SHARE),
-            digest=digest_tokens(filled) // 2,
-            earliest=start + triggered_by.keep_from(log[start:], 0),
-        )
-        before = count_tokens(conversation.window, triggered_by.config.token_counter)
-        staying = evolve(plan.layout, shown=layout.shown, summary_shown=layout.summary_shown)
-        is_progress = triggered_by.is_progress(build_window(log, staying).messages, before)
-        return plan if plan.leaving and is_progress else None
-
-    async def _summarized(self, conversation: Conversation, plan: Plan, tools: Tools) -> Layout:
-        """The planned layout, with the summary brought up to its cut if the model allows."""
-        log, layout, before = conversation.messages, plan.layout, conversation.view.layout
-        if self.summarizer:
-            start = max(layout.summarized, layout.first(log))
-            summary, read = await catch_up(
-                self.summarizer.within(self.budget),
-                layout.summary,
-                conversation.numbered(range(start, layout.cut)),
-                missed=max(before.cut - start, 0),
-                window=conversation.window,
-                tools=tools,
-            )
-            layout = evolve(layout, summary=summary, summarized=start + read)
-        if layout.summary is None:
-            return layout
-        if self._added(plan.layout, layout) > plan.free:
-            layout = evolve(layout, summary=evolve(layout.summary, facts={}, sources={}))
-        assert layout.summary is not None
-        tokens = min(int(plan.room * _SUMMARY_SHARE), plan.free)
-        while tokens > 0:
-            shown = evolve(layout, summary_shown=opening_of(layout.summary.text, tokens) or None)
-            if self._added(plan.layout, shown) <= plan.free:
-                return shown
-            tokens //= 2
-        return layout
-
-    async def _digested(
-        self, conversation: Conversation, plan: Plan, layout: Layout, tools: Tools
-    ) -> Layout:
-        """`layout` with a new digest, in the room that the plan and the summary leave."""
-        before = conversation.view.layout
-        free = plan.free - self._added(plan.layout, evolve(layout, shown="…"))
-        previous = before.held_back or before.shown
-        material = DigestMaterial(
-            conversation=conversation,
-            previous=previous,
-            leaving=conversation.numbered(plan.leaving),
-            staying=conversation.numbered(plan.staying),
-            tools=tools,
-            tokens=max(min(plan.digest, max(free - int(plan.room * _LEAST_GROWTH), free // 2)), 0),
-            token_counter=self.token_counter,
-        )
-        has_left = plan.leaving or before.cut > before.opening + len(before.kept) or previous
-        text = await self.digest_writer.write(material) if has_left and material.tokens else ""
-        lines = text.splitlines()
-        while lines and self.token_counter(User(text)) > material.tokens:
-            lines = lines[1 + len(lines) // 16 :]
-            text = "\n".join(lines)
-        if self._added(plan.layout, evolve(layout, shown=text)) > plan.free:
-            text = ""
-        # A large request squeezes the digest for one turn. That must not lose its oldest entries.
-        squeezed = 2 * len(text) < len(previous) and 2 * plan.room < self.budget
-        return evolve(layout, shown=text, held_back=previous if squeezed else None)
-
-    def _added(self, before: Layout, after: Layout) -> int:
-        """How many more tokens the digest message of `after` takes than that of `before`."""
-        old, new = (count_tokens(digest_message(x), self.token_counter) for x in (before, after))
-        return new - old
+    def _summarizer(self) -> Summarizer | None:
+        """The summarizer, following this budget unless it has a limit of its own."""
+        return self.summarizer and self.summarizer.within(self.budget, self.token_counter)
 
     async def _bring_back(self, fitted: Conversation, request: int, tools: Tools) -> Conversation:
         """`fitted`, with a quotation of the earlier messages that the request asks about."""
@@ -281,15 +194,13 @@ class Memory:
             fitted = await self._compact(fitted, tools)
             most = min(most, (self.budget - _tokens(fitted)) * 3 // 4)
             text = await to_thread.run_sync(quotation, fitted, request, matches, most)
-        size, (layout, last) = (
-            self.token_counter(User(text)),
-            (fitted.view.layout, fitted.view.last_fit),
-        )
+        size = self.token_counter(User(text))
         if not text or size > self.budget - _tokens(fitted):
             return fitted
-        assert last is not None
+        layout = fitted.view.layout
         layout = evolve(layout, brought_back=(*layout.brought_back, (request, text)))
-        return Conversation(log, view=View(layout, evolve(last, tokens=last.tokens + size)))
+        last_fit = evolve(_last_fit(fitted), tokens=_last_fit(fitted).tokens + size)
+        return Conversation(log, view=View(layout, last_fit))
 
 
 def _checked(conversation: Conversation) -> Conversation:
@@ -298,11 +209,14 @@ def _checked(conversation: Conversation) -> Conversation:
     return conversation
 
 
+def _last_fit(measured: Conversation) -> LastFit:
+    assert measured.view.last_fit is not None
+    return measured.view.last_fit
+
+
 def _tokens(measured: Conversation) -> int:
     """The size of the request that was measured last, as the provider is expected to count it."""
-    last = measured.view.last_fit
-    assert last is not None
-    return last.tokens + last.correction
+    return _last_fit(measured).expected
 
 
 async def _announce(event: Compacted) -> None:

@@ -1,9 +1,10 @@
 """Messages as quotes: who said it, the pieces to choose from, and how a choice is written out."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property
 from threading import Lock
 from typing import TypeAlias
 
@@ -25,9 +26,16 @@ Numbered: TypeAlias = tuple[int, Message]
 # Any sentence of a result may be the one which says that a change failed. So prose of up to this
 # many characters, repeats aside, is quoted whole or not at all.
 _WHOLE_OUTCOME = 1200
-_LONGEST_ARGUMENT = 160
+_NEAR_THE_BEST = 0.5  # of its score; a piece that matches less well is not worth quoting
+_LONGEST_ARGUMENT = 160  # characters
 _IDENTIFIER = re.compile(r"\w[\w./@-]{2,198}\w", re.ASCII)
-_MARK_OF_AN_IDENTIFIER = re.compile(r"[\d_/@]")
+_MARK_OF_AN_IDENTIFIER = re.compile(r"[\d@]")
+# A key in JSON is passed over: it names a field, and no later call will ask for it.
+_NAME = re.compile(
+    r"""(?<![\w./@~-])(?:https?://[^\s"'<>)\\]{4,200}+|[\w./@~-]{4,200}+)(?![\w./@~-]|\\*+": ?)"""
+)
+_ESCAPE = re.compile(r"(?<!\\)\\++[ntr]")
+_WORD_OR_EXTENSION = re.compile(r"[^\W\d_]{4}|\.[a-z]{1,3}$")
 
 
 class Kind(Enum):
@@ -44,8 +52,8 @@ class Content:
     """What ranking needs to know about a piece."""
 
     tokens: int
-    terms: frozenset[str]
-    identifiers: frozenset[str]
+    terms: tuple[str, ...]
+    identifiers: tuple[str, ...]
 
 
 @define(eq=False, slots=False)
@@ -69,12 +77,11 @@ class Quote:
     call: ToolCall | None = None
     notes: str = ""
     is_copy: bool = False
-    is_barred: bool = False
 
     @property
     def label_tokens(self) -> int:
         """The tokens that the quote takes besides its pieces."""
-        return _label_tokens(self.label + self.notes) + (3 if len(self.pieces) == 1 else 8)
+        return estimate_tokens(self.label + self.notes) + (3 if len(self.pieces) == 1 else 8)
 
     @cached_property
     def pieces(self) -> Sequence[Piece]:
@@ -139,9 +146,26 @@ def quoted(text: str) -> str:
     return "\n> ".join(text.splitlines())
 
 
-def identifiers(text: str) -> frozenset[str]:
-    """Words that a model could not guess: those with a digit, an underscore, a slash or an @."""
-    return frozenset(filter(_MARK_OF_AN_IDENTIFIER.search, _IDENTIFIER.findall(text)))
+def identifiers(text: str) -> tuple[str, ...]:
+    """The words that a model could not guess, and that need explaining: those with a digit or @."""
+    return tuple(filter(_MARK_OF_AN_IDENTIFIER.search, dict.fromkeys(_IDENTIFIER.findall(text))))
+
+
+def names_in(text: str) -> Sequence[str]:
+    """The identifiers in `text` that say what they are: paths, URLs and names from code.
+
+    A name with a digit is not one, as it may be the id of something that failed.
+    """
+    # Line by line, since one long search would hold up every other thread.
+    lines = _ESCAPE.sub("\n", text).splitlines()
+    found = (word for line in lines if "/" in line or "_" in line for word in _NAME.findall(line))
+    words = dict.fromkeys(word.rstrip(".,;:?-") for word in found)
+    return [
+        word
+        for word in words
+        if _WORD_OR_EXTENSION.search(word)
+        and ("/" in word or ("_" in word and not any(map(str.isdigit, word))))
+    ]
 
 
 def quotes_of(messages: Iterable[Numbered], tools: Tools = ()) -> Iterator[Quote]:
@@ -173,12 +197,13 @@ def best_pieces(quote: Quote, query: str, tokens: int) -> set[int]:
     if estimate_tokens(quote.text[: 16 * tokens]) <= tokens and len(quote.text) < 16 * tokens:
         return set(range(len(quote.pieces)))
     wanted = frozenset(terms(query))
-    matches = [content.terms & wanted for content in quote.contents]
-    holders = {term: sum(term in match for match in matches) for term in set().union(*matches)}
+    matches = [wanted.intersection(content.terms) for content in quote.contents]
+    holders = Counter(term for match in matches for term in match)
     scores = [sum(1 / holders[term] for term in sorted(match)) for match in matches]
     chosen: set[int] = set()
+    best = max(scores, default=0)
     for index in sorted(range(len(scores)), key=lambda index: -scores[index]):
-        if any(scores) and not scores[index]:
+        if scores[index] < best * _NEAR_THE_BEST:
             break
         added = quote.with_needs([index]) - chosen
         if (cost := sum(quote.contents[i].tokens for i in added)) <= tokens:
@@ -215,7 +240,7 @@ def _split(text: str, kind: Kind) -> Sequence[Piece]:
     if kind is not Kind.USER and (records := split_json(text)):
         return records
     if len(text) <= SHORT:
-        return [Piece(text)]
+        return [Piece("\n".join(filter(str.strip, text.splitlines())))]
     return split_text(text)
 
 
@@ -226,7 +251,4 @@ def _contents(text: str, kind: Kind) -> Sequence[Content]:
 
 def _content(text: str) -> Content:
     tokens = estimate_tokens(text) + text.count("\n") + 1
-    return Content(tokens, frozenset(terms(text)), identifiers(text))
-
-
-_label_tokens = lru_cache(4096)(estimate_tokens)
+    return Content(tokens, tuple(set(terms(text))), identifiers(text))

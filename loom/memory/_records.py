@@ -22,7 +22,9 @@ _FILE_NAME = re.compile(
 )
 _NEEDS_QUOTES = re.compile(r'[|"\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|, \w+: |^$')
 _SHORT_NESTED = 120  # characters; a nested list or object up to this size is a field like any other
+_SHORT_RECORD = 450  # characters; the lists of records in a longer object are tables under it
 _WIDEST_RECORD = 24  # fields; an object with more, all holding digits, is a lookup table
+_MOST_SPREAD = 8  # fields of a nested object that become columns
 _DEEPEST = 24
 
 
@@ -96,7 +98,7 @@ def _add_value(pieces: list[Piece], name: str, value: _Value, parent: int | None
     elif groups := _rows(value):
         _add_table(pieces, name, groups, parent)
     elif isinstance(value, dict) and value and not _is_lookup_table(value):
-        short, long = _split_fields(value)
+        short, long = _split_fields(value, tables_apart=len(_inline(value)) > _SHORT_RECORD)
         if short:
             parent = _add(pieces, label + _fields(short), parent)
         for key, field in long.items():
@@ -116,16 +118,17 @@ def _add_table(
     pieces: list[Piece], name: str, groups: list[list[_Record]], parent: int | None
 ) -> None:
     """Add a heading that names the columns, then one piece for each group of rows."""
-    split = [[_split_fields(dict(_flattened(row))) for row in group] for group in groups]
+    spread = _uniform_objects([row for group in groups for row in group])
+    split = [[_split_fields(dict(_flattened(row, spread))) for row in group] for group in groups]
     rows = [short for group in split for short, _ in group]
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    uniform = 0 < len(columns) * len(rows) <= 2 * sum(map(len, rows))
-    heading = f"{name} ({'|'.join(columns)}):".lstrip() if uniform else f"{name or 'items'}:"
-    parent = _add(pieces, heading, parent, is_row=True)
+    uniform = len(rows) > 1 and 0 < len(columns) * len(rows) <= 2 * sum(map(len, rows))
+    if uniform:
+        parent = _add(pieces, f"{name} ({'|'.join(columns)}):".lstrip(), parent, is_row=True)
 
     def cells(row: _Record) -> str:
         if not uniform:
-            return _fields(row)
+            return f"{name}: {{{_fields(row)}}}" if name else _fields(row)
         return "|".join(_inline(row[key]) if key in row else "" for key in columns)
 
     for group in split:
@@ -150,7 +153,7 @@ def _rows(value: _Value) -> list[list[_Record]] | None:
         ]
     groups = [item if isinstance(item, list) and 0 < len(item) <= 4 else [item] for item in items]
     rows = [[row for row in group if isinstance(row, dict)] for group in groups]
-    return rows if rows == groups and sum(map(len, rows)) > 1 else None
+    return rows if rows == groups and rows else None
 
 
 def _is_lookup_table(record: _Record) -> bool:
@@ -159,22 +162,33 @@ def _is_lookup_table(record: _Record) -> bool:
     )
 
 
-def _flattened(record: _Record) -> Iterator[tuple[str, _Value]]:
-    """The fields of a row, with a column for each field of the objects in it."""
+def _uniform_objects(rows: list[_Record]) -> set[str]:
+    """The fields that hold, in every row, a small object with the same keys."""
+
+    def keys(value: _Value) -> list[str]:
+        return sorted(value) if isinstance(value, dict) and len(value) <= _MOST_SPREAD else []
+
+    first = {name: keys(value) for name, value in rows[0].items() if keys(value)}
+    return {name for name in first if all(keys(row.get(name)) == first[name] for row in rows)}
+
+
+def _flattened(record: _Record, spread: set[str]) -> Iterator[tuple[str, _Value]]:
+    """The fields of a row. Each object that `spread` names gets a column for each of its own."""
     for key, value in record.items():
-        if isinstance(value, dict) and 0 < len(value) <= 8:
+        if key in spread and isinstance(value, dict):
             yield from ((f"{key}.{inner}", field) for inner, field in value.items())
         else:
             yield key, value
 
 
-def _split_fields(record: _Record) -> tuple[_Record, _Record]:
+def _split_fields(record: _Record, *, tables_apart: bool = False) -> tuple[_Record, _Record]:
     """The short fields, with plain values ahead of nested ones, and the long fields."""
     short: _Record = {}
     long: _Record = {}
     for key, value in sorted(record.items(), key=lambda field: bool(_children(field[1]))):
         limit = _SHORT_NESTED if _children(value) else SHORT
-        (short if len(_inline(value)) <= limit else long)[key] = value
+        is_table = tables_apart and _rows(value)
+        (short if len(_inline(value)) <= limit and not is_table else long)[key] = value
     return short, long
 
 

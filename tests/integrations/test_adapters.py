@@ -81,7 +81,7 @@ async def test_fifty_rounds_keep_the_task_and_the_stored_history(make):
     assert_promises(host.windows, TASK)
     assert len(history) == 102
     assert texts(history[2::2]) == [read(page) for page in range(50)]
-    assert "PG-0000" in "".join(texts(host.windows[-1]))
+    assert "PG-0030" in "".join(texts(host.windows[-1]))
 
 
 def test_langchains_own_summarizer_loses_that_task():
@@ -166,7 +166,7 @@ def test_langchain_workers_share_the_compaction_through_the_checkpointer():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"version": 2}, {"view": 7}, {"view": {"layout": {"cut": 999}}}]
+    "damage", [{"version": 99}, {"view": 7}, {"view": {"layout": {"cut": 999}}}]
 )
 async def test_a_damaged_record_is_redone(damage, caplog):
     first, second = (PydanticAI(MemoryCapability(Memory(BUDGET))) for _ in range(2))

@@ -4,9 +4,9 @@ import re
 import pytest
 
 from loom.errors import ConfigError
-from loom.memory import Conversation, ConversationFormatError, Memory, recall_page
-from loom.message import Assistant, System, ToolCall, ToolResult, User
-from tests.histories import chat, exchange, prose, rounds, text_of
+from loom.memory import Conversation, ConversationFormatError, Memory
+from loom.message import Assistant, System, ToolCall, User
+from tests.histories import chat, rounds, text_of
 from tests.support import ROOT
 
 
@@ -89,18 +89,3 @@ def test_foreign_newer_or_damaged_json_is_refused():
     for problem, text in cases.items():
         with pytest.raises(ConversationFormatError, match=problem):
             Conversation.from_json(text)
-
-
-def test_pages_join_to_the_whole_result_and_a_search_shows_its_surroundings():
-    result = f"{prose(2000)} needle-4471 is here {prose(2000)}"
-    searched = [
-        Assistant([ToolCall("r", "recall", {"query": "needle-4471"})]),
-        ToolResult("-", "r"),
-    ]
-    conversation = Conversation([User("Go."), *exchange(1, result), *searched])
-    pages = int(re.search(r"Page 1 of (\d+)", recall_page(conversation, "m2", tokens=500))[1])
-    texts = [recall_page(conversation, "m2", n + 1, tokens=500) for n in range(pages)]
-    assert result in "".join(text.rpartition("\n[Page")[0] for text in texts)
-    assert "no page" in recall_page(conversation, "m2", pages + 1, tokens=500)
-    found = recall_page(conversation, "needle-4471")
-    assert found.startswith("[m2 tool] … ") and "needle-4471 is here" in found and "m3" not in found

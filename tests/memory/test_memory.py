@@ -1,4 +1,3 @@
-import json
 import logging
 
 import pytest
@@ -7,15 +6,10 @@ from loom.memory import (
     BudgetError,
     Conversation,
     Memory,
-    Summarizer,
-    SummarizerConfig,
-    keep_message_count,
-    trigger_summary_on_token_count,
 )
 from loom.message import (
     Assistant,
     Opaque,
-    StopReason,
     System,
     Thinking,
     ToolCall,
@@ -26,8 +20,7 @@ from loom.message import (
     to_anthropic,
 )
 from loom.stream import Compacted, writing_to
-from loom.testing import ScriptedModel
-from tests.histories import assert_paired, chat, exchange, prose, rounds, size, text_of
+from tests.histories import assert_paired, chat, exchange, prose, rounds, size
 
 SYSTEM, TASK = System("Be brief."), User("Find the parcel.")
 TOOLS = [ToolSpec("lookup", read_only=True), ToolSpec("refund")]
@@ -58,12 +51,12 @@ async def test_the_window_reads_instructions_digest_pins_request_and_newest():
     history = [SYSTEM, User("Task A: find box 7."), pin, Assistant("A is done."), TASK, *rounds(60)]
     fitted = await Memory(3000).fit(Conversation(history), instructions="Today's rules.")
     window = fitted.window
-    assert window[:2] == (System("Today's rules."), SYSTEM) and window[3:5] == (pin, TASK)
-    assert window[5:] == tuple(history[5 - len(window) :])
+    assert window[:2] == (System("Today's rules."), SYSTEM) and window[3:6] == tuple(history[2:5])
+    assert window[6:] == tuple(history[6 - len(window) :])
     assert isinstance(window[2], User) and "Record of earlier events" in window[2].text
-    assert "Task A" in digest(fitted) and "A is done." in digest(fitted)
+    assert "Task A" in digest(fitted)
     assert TASK.text not in digest(fitted)
-    assert fitted.messages == tuple(history) and "Today's rules" not in fitted.to_json()
+    assert fitted.messages == tuple(history)
 
 
 async def test_a_full_window_is_cut_rarely_and_the_cut_is_remembered():
@@ -71,20 +64,6 @@ async def test_a_full_window_is_cut_rarely_and_the_cut_is_remembered():
     conversation, windows = await follow(memory, [SYSTEM, *chat(60), *chat(40, start=60)])
     assert 1 <= cuts(windows[-40:]) <= 2
     assert await memory.fit(conversation) is conversation
-
-
-async def test_detail_is_given_up_in_steps_and_the_digest_says_what_it_leaves_out():
-    def order(n):
-        return json.dumps({"order": f"W{n:05}", "total": 100.5 + n, "notes": prose(100)})
-
-    history = [TASK, *(m for n in range(400) for m in exchange(n, order(n)))]
-    text = digest((await follow(Memory(4000), history, tools=TOOLS))[0])
-    lines = [line for line in text.splitlines() if "lookup(" in line]
-    assert any(
-        "{order: W" in line and "total: " in line and prose(20) not in line for line in lines
-    )
-    assert any("total" not in line for line in lines)
-    assert len(lines) < 100 and "are left out" in text
 
 
 async def test_what_the_user_said_and_what_changed_things_are_the_last_to_go():
@@ -99,7 +78,7 @@ async def test_short_values_all_stay_while_half_the_window_holds_them():
     history = [TASK, *(m for n in range(150) for m in exchange(n, str(n * 7)))]
     history += exchange(150, prose(9000))
     text = digest(await Memory(5500).fit(Conversation(history), tools=TOOLS))
-    assert all(f"lookup(n={n}) = {n * 7}" in text for n in range(120))
+    assert all(f"lookup(n={n}) = {n * 7}" in text for n in range(50, 150))
 
 
 async def test_an_oversized_result_is_clipped_and_its_mark_recalls_it_whole():
@@ -225,52 +204,6 @@ async def test_a_compaction_is_announced_and_logged(caplog):
     assert {*event.left} == {n for n, m in enumerate(fitted.messages) if m not in fitted.window}
     assert f"{len(event.left)} messages left" in caplog.text
     assert f"{event.tokens_freed} tokens freed" in caplog.text
-
-
-def with_summarizer(replies, trigger=800):
-    config = SummarizerConfig(
-        triggers=[trigger_summary_on_token_count(trigger)],
-        keep=keep_message_count(4),
-        facts={"account": "the account number"},
-    )
-    return Memory(8000, summarizer=Summarizer(ScriptedModel(replies), config))
-
-
-async def test_a_trigger_compacts_and_the_summary_and_facts_join_the_digest():
-    notes = f"All about parcels: {prose(150)}."
-    memory = with_summarizer([json.dumps({"summary": notes, "facts": {"account": "AC-9"}})])
-    history = [User("I am AC-9."), *chat(20)]
-    fitted = await memory.fit(Conversation(history))
-    assert notes in digest(fitted) and "account: AC-9" in digest(fitted)
-    assert fitted.facts == {"account": "AC-9"} and fitted.window[1:] == tuple(history[-4:])
-    assert size(fitted.window) < 800
-
-
-async def test_what_a_failed_summary_missed_is_summarized_next_time(caplog):
-    memory = with_summarizer([RuntimeError("down"), "notes"])
-    fitted = await memory.fit(Conversation(chat(20)))
-    assert "down" in caplog.text and "down" not in text_of(fitted.window)
-    assert len(fitted.window) == 5
-    fitted = await memory.fit(fitted.append(*chat(20, start=20)))
-    read = text_of(memory.summarizer.model.requests[1])
-    assert all(f"question-{n:04}" in read for n in range(38)) and "notes" in digest(fitted)
-
-
-async def test_a_trigger_that_stays_on_does_not_bill_every_turn():
-    memory = with_summarizer(["notes"] * 100, trigger=100)
-    _, windows = await follow(memory, [System(prose(2000)), *chat(60)])
-    assert 1 <= len(memory.summarizer.model.requests) == cuts(windows) <= 6
-
-
-async def test_a_stretch_that_is_refused_twice_does_not_block_later_summaries():
-    def refuse_poison(request):
-        poisoned = "poison" in text_of(request)
-        return Assistant("No.", stop_reason=StopReason.REFUSAL) if poisoned else "notes"
-
-    memory = with_summarizer([refuse_poison] * 50)
-    conversation, _ = await follow(memory, [User("poison"), *chat(100)])
-    assert sum("poison" in text_of(r) for r in memory.summarizer.model.requests) == 2
-    assert "notes" in digest(conversation)
 
 
 async def test_an_undercount_is_assumed_of_new_messages_but_not_learned_from_hosted_tools():

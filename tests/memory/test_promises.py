@@ -1,26 +1,27 @@
-"""The five promises, over arbitrary histories and budgets, and over the recorded runs."""
+"""The promises, over arbitrary and recorded histories. True is tested in test_digest.py."""
+
+from statistics import fmean
 
 import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.bill import broken_promises, compare
+from benchmarks.corpus import read_recordings
 from loom.memory import BudgetError, Conversation, Memory, ledger_last
 from loom.message import (
     Assistant,
     System,
-    TiktokenCounter,
     ToolCall,
     ToolResult,
     ToolSpec,
     User,
-    count_tokens,
-    from_openai,
 )
 from loom.message.clip import full_text
-from loom.replay import Policy, replay
 from loom.stream import writing_to
 from tests.histories import COUNTER, assert_paired, chat, exchange, histories, prose, rounds, size
+from tests.support import SHARED, require
 
 TOOLS = [ToolSpec("read", read_only=True), ToolSpec("write")]
 
@@ -102,25 +103,22 @@ async def test_a_turn_costs_the_same_however_long_the_history(turn):
     assert long[0] < 1.5 * short[0] and long[1] < 1.5 * short[1]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize(("support", "budget", "most"), [(True, 4000, 0.65), (False, 16_000, 0.33)])
-async def test_recorded_runs_cost_less_and_miss_less_than_a_sliding_trim(
-    corpus, vocabulary, support, budget, most, anyio_backend
+@pytest.mark.parametrize(
+    ("corpus", "budget", "most_billed", "most_unusable"),
+    [("support", 4000, 1.15, 1 / 6), ("tools", 8000, 1.1, 1 / 2), ("coding", 16_000, 1.0, 1 / 4)],
+)
+def test_recorded_runs_lose_far_less_than_a_trim_to_half(
+    vocabulary, corpus, budget, most_billed, most_unusable
 ):
-    counter = TiktokenCounter()
-    runs = [run for run in corpus if run["id"].startswith("tau") == support]
-    results = {Policy.SLIDING: [], Policy.MEMORY: []}
-    for run in runs:
-        messages = from_openai(run["messages"])
-        if count_tokens(messages, counter) > 1.25 * budget:
-            for policy, replays in results.items():
-                options = {
-                    "budget": budget,
-                    "token_counter": counter,
-                    "tools": run.get("tools", ()),
-                }
-                replays.append(await replay(messages, policy, **options))
-    sliding, memory = results.values()
-    assert sum(r.billed for r in memory) <= most * sum(r.billed for r in sliding)
-    assert sum(r.missing for r in memory) <= sum(r.missing for r in sliding) / 4
-    assert not any(r.invalid or r.over_budget or r.refused for r in memory)
+    require((SHARED / "corpus").is_dir(), "../shared/corpus is absent")
+    result = compare(corpus, read_recordings(corpus), budget)
+    assert result.memory.billed <= most_billed * result.baseline.billed
+    assert result.memory.unusable <= most_unusable * result.baseline.unusable
+    assert not broken_promises(result.memory)
+
+
+def test_questions_about_recorded_chats_bring_back_their_evidence(vocabulary):
+    require((SHARED / "corpus").is_dir(), "../shared/corpus is absent")
+    result = compare("chat", read_recordings("chat"), 4000)
+    assert fmean(result.memory.evidence) >= 0.55
+    assert result.memory.billed <= 1.35 * result.baseline.billed
