@@ -221,7 +221,7 @@ def _as_blocks(content: str | Iterable[Block]) -> tuple[Block, ...]:
 class _SizeCache:
     """Room for `cached_size`. It is no attrs field, so it is never compared, copied or stored."""
 
-    __slots__ = ("_folded", "_sizes")
+    __slots__ = ("_sizes",)
     _sizes: dict[str, int]
 
 
