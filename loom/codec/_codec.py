@@ -1,19 +1,27 @@
 """The codec's interface: whole values to JSON and back, and a value's saves as patches."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, TypeVar, overload
 
 from attrs import field, frozen
 
-from loom.codec._copy import copy_value
-from loom.codec._diff import diff, diff_from_outer
-from loom.codec._errors import CodecError
+from loom.codec._errors import CodecError, within
 from loom.codec._hints import shape_of
 from loom.codec._json import Json, copy_data, dumps, loads, same_data
-from loom.codec._patch import MISFIT, SET, Patch, borrows, patch_data, patch_value
+from loom.codec._patch import (
+    MISFIT,
+    SET,
+    Patch,
+    borrows,
+    diff,
+    diff_from_outer,
+    patch_data,
+    patch_value,
+)
 from loom.codec._records import ModelRecord, Record
-from loom.codec._shapes import Drift, Shape
-from loom.codec._versions import carry_unknown, diff_data, restore_unknown
+from loom.codec._shapes import JSON, Drift, Items, Row, Shape, Table, Union
+from loom.codec._versions import carry_unknown, diff_data, keep_unknown
 
 T = TypeVar("T")
 
@@ -24,11 +32,8 @@ def encode(value: object, type: object) -> Json:
     Raises `CodecError`, naming the path of the bad value, unless `decode` would give it back.
     """
     shape = shape_of(type)
-    try:
+    with within(shape.name):
         data: Json = shape.encode(value, 0)
-    except CodecError as error:
-        error.under(shape.name)
-        raise
     return data
 
 
@@ -107,7 +112,7 @@ class Codec(Generic[T]):
 
     def copy(self, value: T) -> T:
         """Return a valid `value` with a copy of each part that its type lets change in place."""
-        copied: T = copy_value(value, self._shape)
+        copied: T = _copy_value(value, self._shape)
         return copied
 
     def write(
@@ -147,11 +152,8 @@ class Codec(Generic[T]):
         shape, outer_shape = self._shape, outer.codec._shape
         if not isinstance(shape, Record) or not isinstance(outer_shape, Record):
             raise CodecError("only a class can take fields from another", shape.name)
-        try:
+        with within(shape.name):
             patch = diff_from_outer(entered, value, shape, outer.value, outer_shape)
-        except CodecError as error:
-            error.under(shape.name)
-            raise
         data = None
         if outer.data is not None:
             carry_unknown(None, patch, shape, outer.data)
@@ -220,9 +222,65 @@ class Codec(Generic[T]):
             return Stored(self, value, stored if drift.unknown or self.migrate else None)
         data = encode(value, self.type)
         if drift.unknown:
-            restore_unknown(current, data, self._shape)
+            keep_unknown(current, data, self._shape)
         catch_up = diff_data(stored, data, self._shape)
         if catch_up is None:
             return Stored(self, value, stored)
         # Patching shares the unchanged parts, so the next save finds them equal at a glance.
         return Stored(self, value, patch_data(stored, catch_up), outdated=stored)
+
+
+def _copy_value(value: Any, shape: Shape) -> Any:
+    """Return `value` with a copy of each part that can change in place. The rest is shared."""
+    if isinstance(shape, Record):
+        return _copy_record(value, shape)
+    if isinstance(shape, Union):
+        return _copy_value(value, shape.member(value))
+    if isinstance(shape, Row):
+        return tuple(map(_copy_value, value, shape.items))
+    if isinstance(shape, Table):
+        if _is_mutable(shape.item):
+            return {key: _copy_value(item, shape.item) for key, item in value.items()}
+        return dict(value)
+    if isinstance(shape, Items):
+        if _is_mutable(shape.item):
+            return shape.cls([_copy_value(item, shape.item) for item in value])
+        return value.copy() if isinstance(value, list | set) else value
+    return copy_data(value) if shape is JSON else value
+
+
+def _copy_record(value: Any, shape: Record) -> Any:
+    if shape.own:
+        return value
+    held = shape.values(value)
+    copies = {name: _copy_value(item, shape.fields[name].shape) for name, item in held.items()}
+    if shape.frozen and all(copies[name] is item for name, item in held.items()):
+        return value
+    return shape.with_copies(value, copies)
+
+
+@lru_cache(maxsize=1024)
+def _is_mutable(item: Shape) -> bool:
+    """Whether the items of a collection need copying.
+
+    In a frozen class, fields declared read-only (`Mapping`, `Json`) are taken at their word.
+    Otherwise every save would have to walk the whole of a long list of such classes.
+    """
+    seen: set[Shape] = set()
+
+    def visit(shape: Shape, in_frozen: bool) -> bool:
+        if isinstance(shape, Record):
+            if shape in seen or shape.own:
+                return False
+            seen.add(shape)
+            return not shape.frozen or any(visit(f.shape, True) for f in shape.fields.values())
+        if isinstance(shape, Table):
+            return not (in_frozen and shape.read_only) or visit(shape.item, in_frozen)
+        if isinstance(shape, Items):
+            return shape.cls in (list, set) or visit(shape.item, in_frozen)
+        if isinstance(shape, Row | Union):
+            parts = shape.items if isinstance(shape, Row) else shape.members
+            return any(visit(part, in_frozen) for part in parts)
+        return shape is JSON and not in_frozen
+
+    return visit(item, False)

@@ -1,5 +1,8 @@
 """The codec's error."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from loom.errors import LoomError
 
 
@@ -21,3 +24,13 @@ class CodecError(LoomError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.where}: {self.problem}" if self.where else self.problem
+
+
+@contextmanager
+def within(step: str) -> Iterator[None]:
+    """Put `step` before the path of an error in the block. Too slow for a loop over items."""
+    try:
+        yield
+    except CodecError as error:
+        error.under(step)
+        raise

@@ -1,7 +1,7 @@
 """Plain JSON data, and its text."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
@@ -11,37 +11,16 @@ JsonObject: TypeAlias = Mapping[str, Json]
 """A JSON object."""
 
 _LONG_TEXT = 256 * 1024  # A few milliseconds of parsing.
-_ITEMS_IN_A_PIECE = 100
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def dumps(data: Json, *, large: bool = False) -> bytes:
     """Return compact JSON text that `loads` reads back exactly, lone surrogates included.
 
-    With `large`, the same text is made in pieces, between which other threads can run.
+    With `large`, the same text is made more slowly, in pieces, so that other threads can run.
     """
-    text = "".join(_pieces(data)) if large else _ENCODER.encode(data)
+    text = "".join(_ENCODER.iterencode(data)) if large else _ENCODER.encode(data)
     return text.encode("utf-8", "surrogatepass")
-
-
-def _pieces(data: Any) -> Iterator[str]:
-    if type(data) is dict and data:
-        for index, (key, item) in enumerate(data.items()):
-            yield ("," if index else "{") + _ENCODER.encode(key) + ":"
-            yield from _pieces(item)
-        yield "}"
-    elif type(data) is list and len(data) > _ITEMS_IN_A_PIECE:
-        for start in range(0, len(data), _ITEMS_IN_A_PIECE):
-            items = _ENCODER.encode(data[start : start + _ITEMS_IN_A_PIECE])[1:-1]
-            yield ("," if start else "[") + items
-        yield "]"
-    elif type(data) is list and data:  # It is short, but may hold a long one.
-        for index, item in enumerate(data):
-            yield "," if index else "["
-            yield from _pieces(item)
-        yield "]"
-    else:
-        yield _ENCODER.encode(data)
 
 
 def loads(text: bytes | str) -> Any:
@@ -53,10 +32,10 @@ def loads(text: bytes | str) -> Any:
 
 
 def copy_data(data: Any) -> Any:
-    """Return a deep copy of parsed JSON."""
+    """Return a deep copy of JSON data."""
     if type(data) is dict:
         return {key: copy_data(item) for key, item in data.items()}
-    return [copy_data(item) for item in data] if type(data) is list else data
+    return type(data)(map(copy_data, data)) if type(data) in (list, tuple) else data
 
 
 def same_data(a: Any, b: Any) -> bool:

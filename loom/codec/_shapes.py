@@ -3,7 +3,6 @@
 A shape converts nothing silently. It encodes a value only if decoding would give it back exactly.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -25,20 +24,23 @@ class Drift:
     """A value has something that its data lacks: a new field's default, or a converter's work."""
 
 
-class Shape(ABC):
-    """A declared type. `name` tags it in a union, and `classes` are its values' exact classes."""
+class Shape:
+    """A declared type. `name` tags it in a union, and `classes` are its values' exact classes.
+
+    It is not an ABC, which would slow down the many `isinstance` checks of every save.
+    """
 
     def __init__(self, name: str, *classes: type) -> None:
         self.name = name
         self.classes = classes
 
-    @abstractmethod
     def encode(self, value: Any, depth: int) -> Any:
         """Return the JSON data of a value that is nested `depth` deep."""
+        raise NotImplementedError
 
-    @abstractmethod
     def decode(self, data: Any, drift: Drift | None) -> Any:
         """Return the value that `data` holds. Without a `drift`, an unknown field is an error."""
+        raise NotImplementedError
 
     def check(self, value: object, depth: int) -> None:
         """Refuse a value of another class, or one nested too deep."""

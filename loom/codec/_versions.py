@@ -1,22 +1,23 @@
 """Lets two versions of a class share stored data. Everything here works on data, not on values.
 
 A stored field that its class lacks is *unknown*. A patch leaves such a field alone while its record
-stays under the same field or key. A record that is edited inside a list, or that moves, is written
-anew, so its unknown fields must be copied over from the record that it succeeds. That is
-the removed record with the same fields, or else with the same first field (usually an id), or else
-the one item of a list that it replaces and resembles.
+stays in place. A record that moves, or that is edited inside a list, is written anew. It gets the
+unknown fields of a record that the same save removes only if that is the same record: one of the
+same class with the same `id` field or, in a class without one, with all the same fields.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 from loom.codec._json import dumps, same_data
-from loom.codec._patch import APPEND, BORROW, REMOVE, SET, SPLICE, Patch
+from loom.codec._patch import APPEND, BORROW, REMOVE, SET, SPLICE, Patch, patch_data
 from loom.codec._records import Record
 from loom.codec._shapes import JSON, Drift, Items, Row, Shape, Table, Union
+
+_ID = "id"
+_Found: TypeAlias = tuple[dict[str, Any], Record]
 
 
 def diff_data(old: Any, new: Any, shape: Shape) -> Patch | None:
@@ -47,163 +48,106 @@ def _can_patch_members(old: dict[str, Any], new: dict[str, Any], shape: Shape) -
     return isinstance(shape, Record) or (isinstance(shape, Union) and old.keys() == new.keys())
 
 
-def restore_unknown(old: Any, new: Any, shape: Shape) -> None:
-    """Copy the unknown fields of `old` into `new`, which is `old` decoded and encoded again."""
-    succession = _Succession(lists_align=True)
-    succession.replace(old, new, shape)
-    succession.settle()
+def keep_unknown(old: Any, new: Any, shape: Shape) -> None:
+    """Copy the unknown fields of the data `old` into `new`, which takes its place."""
+    removed: list[_Found] = []
+    added: list[_Found] = []
+    _replace(old, new, shape, removed, added)
+    _hand_on(removed, added)
 
 
 def carry_unknown(data: Any, patch: Patch, shape: Shape, outer: Any = None) -> None:
-    """Add to the records that `patch` writes the unknown fields of those that it removes."""
-    succession = _Succession(lists_align=False)
-    succession.follow(data, patch, shape, outer)
-    succession.settle()
+    """Add to the records that a state's `patch` writes the unknown fields that they had."""
+    removed: list[_Found] = []
+    added: list[_Found] = []
 
-
-class _Found:
-    """A record that a change removes or adds, and whether it has been `paired` with another."""
-
-    def __init__(self, data: dict[str, Any], shape: Record) -> None:
-        self.data, self.shape, self.paired = data, shape, False
-
-    @cached_property
-    def known(self) -> Any:
-        """The data without its unknown fields, at any depth."""
-        return self.shape.encode(self.shape.decode(self.data, Drift()), 0)
-
-
-class _Succession:
-    """Works out which new record succeeds which old one, and hands on the unknown fields."""
-
-    def __init__(self, *, lists_align: bool) -> None:
-        self._lists_align = lists_align
-        self._removed: list[_Found] = []
-        self._added: list[_Found] = []
-        self._swapped: list[tuple[_Found, _Found]] = []
-
-    def follow(self, data: Any, patch: Patch, shape: Shape, outer: Any = None) -> None:
-        """Note what a patch replaces, removes and adds."""
+    def follow(data: Any, patch: Patch, shape: Shape) -> None:
         shape = _without_none(shape)
         if isinstance(patch, dict):
             for key, change in patch.items():
-                self.follow((data or {}).get(key), change, _member_shape(shape, key), outer)
+                patch[key] = follow_member((data or {}).get(key), change, _member_shape(shape, key))
         elif patch == REMOVE:
-            self._removed += _records(data, shape)
+            removed.extend(_records(data, shape))
         elif patch[0] == SET:
-            self.replace(data, patch[1], shape)
+            _replace(data, patch[1], shape, removed, added)
         elif patch[0] == BORROW and patch[2]:
-            self.follow(outer[patch[1]], patch[2], shape)
+            patch[2] = follow_member(outer[patch[1]], patch[2], shape)
         elif patch[0] == APPEND:
-            self._added += _records(patch[1], shape)
+            added.extend(_records(patch[1], shape))
         elif patch[0] == SPLICE and isinstance(shape, Items):
-            self._follow_splice(data, patch[1:], shape)
+            kept = {index for piece in patch[1:] if type(piece) is list for index in range(*piece)}
+            removed.extend(_records([item for i, item in enumerate(data) if i not in kept], shape))
+            for piece in patch[1:]:
+                added.extend(_records(piece[APPEND], shape) if type(piece) is dict else ())
 
-    def _follow_splice(self, data: list[Any], pieces: list[Any], shape: Items) -> None:
-        removed = dict(enumerate(data))
-        added: dict[int, Any] = {}
-        length = 0
-        for piece in pieces:
-            if isinstance(piece, dict):
-                added.update(enumerate(piece[APPEND], length))
-                length += len(piece[APPEND])
-            else:
-                for index in range(*piece):
-                    removed.pop(index, None)
-                length += piece[1] - piece[0]
-        old = list(_records(list(removed.values()), shape))
-        new = list(_records(list(added.values()), shape))
-        self._removed += old
-        self._added += new
-        if removed.keys() == added.keys() and len(old) == len(new) == 1:
-            self._swapped.append((old[0], new[0]))
+    def follow_member(data: Any, patch: Patch, shape: Shape) -> Patch:
+        # Another `id` means another record, which must not inherit this one's unknown fields.
+        if isinstance(patch, dict) and _ID in patch and _has_id(shape):
+            patch = [SET, _known(patch_data(data, patch), shape)]
+        follow(data, patch, shape)
+        return patch
 
-    def replace(self, old: Any, new: Any, shape: Shape) -> None:
-        """Note that the data `new` takes the place of `old`."""
-        shape = _without_none(shape)
-        if type(old) is type(new) is dict and shape is not JSON:
-            for key in dict.fromkeys([*old, *new]):
-                if isinstance(shape, Record) and key not in shape.fields:
-                    new[key] = old[key]
-                else:
-                    self.replace(old.get(key), new.get(key), _member_shape(shape, key))
-        elif type(old) is type(new) is list and len(old) == len(new) and self._aligns(shape):
-            for before, after, item in zip(old, new, _item_shapes(shape), strict=False):
-                self.replace(before, after, item)
+    follow(data, patch, shape)
+    _hand_on(removed, added)
+
+
+def _replace(old: Any, new: Any, shape: Shape, removed: list[_Found], added: list[_Found]) -> None:
+    """Copy the unknown fields of records that stay in place, and collect the other records."""
+    shape = _without_none(shape)
+    in_place = type(old) is type(new) is dict and shape is not JSON
+    if not in_place or (_has_id(shape) and _id(old, shape) != _id(new, shape)):
+        removed += _records(old, shape)
+        added += _records(new, shape)
+        return
+    for key in old | new:
+        if isinstance(shape, Record) and key not in shape.fields:
+            new[key] = old[key]
         else:
-            self._removed += _records(old, shape)
-            self._added += _records(new, shape)
-
-    def _aligns(self, shape: Shape) -> bool:
-        """Whether the items at one index of an old and a new array are the same item."""
-        ordered = isinstance(shape, Items) and shape.ordered
-        return isinstance(shape, Row) or (ordered and self._lists_align)
-
-    def settle(self) -> None:
-        """Pair the added records with removed ones, the outermost first."""
-        while self._removed and self._added:
-            removed, added, swapped = self._removed, self._added, self._swapped
-            self._removed, self._added, self._swapped = [], [], []
-            self._hand_on(_pairs(removed, added, _all_fields))
-            self._hand_on(_pairs(removed, added, _first_field))
-            self._hand_on(pair for pair in swapped if _are_alike(*pair))
-            # A record that found no partner may still hold records that do.
-            for level, inner in ((removed, self._removed), (added, self._added)):
-                for found in level:
-                    if not found.paired:
-                        inner += _inner_records(found.data, found.shape)
-
-    def _hand_on(self, pairs: Iterable[tuple[_Found, _Found]]) -> None:
-        for old, new in pairs:
-            if not old.paired and not new.paired:
-                old.paired = new.paired = True
-                self.replace(old.data, new.data, new.shape)
+            _replace(old.get(key), new.get(key), _member_shape(shape, key), removed, added)
 
 
-def _pairs(
-    removed: list[_Found], added: list[_Found], identify: Callable[[_Found], bytes]
-) -> Iterator[tuple[_Found, _Found]]:
-    """Pair, in order, the records of one class that `identify` takes for the same."""
-    groups: dict[object, tuple[list[_Found], list[_Found]]] = defaultdict(lambda: ([], []))
-    shared = {found.shape for found in removed} & {found.shape for found in added}
+def _hand_on(removed: list[_Found], added: list[_Found]) -> None:
+    """Give each added record the unknown fields that it had as a removed one."""
+    if not removed or not added:
+        return
+    groups: dict[tuple[Record, bytes], tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for side, records in enumerate((removed, added)):
-        for found in records:
-            if found.shape in shared and not found.paired:
-                groups[found.shape, identify(found)][side].append(found)
-    for old, new in groups.values():
-        if len(old) == len(new):  # Otherwise there is no telling which one is which.
-            yield from zip(old, new, strict=True)
+        for data, shape in records:
+            known = _known(data, shape)
+            identity = known if known.get(_ID) in (None, "") else [known[_ID]]
+            groups[shape, dumps(identity)][side].append(data)
+    for (shape, _), (olds, news) in groups.items():
+        # Of several that look alike, only an unchanged row says which one is which.
+        if len(olds) == len(news) == 1 or [_known(old, shape) for old in olds] == news:
+            for old, new in zip(olds, news, strict=True):
+                keep_unknown(old, new, shape)
 
 
-def _all_fields(found: _Found) -> bytes:
-    return dumps(found.known)
+def _has_id(shape: Shape) -> bool:
+    shape = _without_none(shape)
+    return isinstance(shape, Record) and _ID in shape.fields
 
 
-def _first_field(found: _Found) -> bytes:
-    return dumps(found.known.get(next(iter(found.shape.fields), "")))
+def _id(data: Any, shape: Shape) -> Any:
+    return _known(data, shape).get(_ID)
 
 
-def _are_alike(old: _Found, new: _Found) -> bool:
-    """Whether two records are of one class, and agree in at least half of their fields."""
-    agreeing = [name for name, item in new.known.items() if old.known.get(name) == item]
-    return old.shape is new.shape and 2 * len(agreeing) >= len(new.known)
+def _known(data: Any, shape: Shape) -> Any:
+    """Return the data as today's class would write it, without its unknown fields."""
+    return shape.encode(shape.decode(data, Drift()), 0)
 
 
 def _records(data: Any, shape: Shape) -> Iterator[_Found]:
     """Yield the outermost records in `data`."""
     shape = _without_none(shape)
     if isinstance(shape, Record) and type(data) is dict:
-        yield _Found(data, shape)
-    elif shape is not JSON:
-        yield from _inner_records(data, shape)
-
-
-def _inner_records(data: Any, shape: Shape) -> Iterator[_Found]:
-    if type(data) is dict:
+        yield data, shape
+    elif type(data) is dict and shape is not JSON:
         for key, item in data.items():
             yield from _records(item, _member_shape(shape, key))
-    elif type(data) is list:
-        for item, inner in zip(data, _item_shapes(shape), strict=False):
+    elif type(data) is list and isinstance(shape, Items | Row):
+        shapes = shape.items if isinstance(shape, Row) else repeat(shape.item)
+        for item, inner in zip(data, shapes, strict=False):
             yield from _records(item, inner)
 
 
@@ -218,10 +162,3 @@ def _member_shape(shape: Shape, key: str) -> Shape:
     if isinstance(shape, Union):
         return shape.tagged.get(key, JSON)
     return shape.item if isinstance(shape, Table) else JSON
-
-
-def _item_shapes(shape: Shape) -> Iterable[Shape]:
-    """Return the shapes of the items of a JSON array."""
-    if isinstance(shape, Row):
-        return shape.items
-    return repeat(shape.item if isinstance(shape, Items) else JSON)

@@ -99,7 +99,7 @@ def test_an_old_worker_keeps_the_fields_it_lacks_and_writes_only_its_change():
         ({"queue": (Order(2, "paid"), Order(3))}, {"queue": (noted(2, "paid"), NewOrder(3))}),
         ({"queue": (Order(2), Order(3))}, {"queue": (noted(2), NewOrder(3))}),
         ({"queue": (Order(1), Order(3, "paid"))}, {"queue": (noted(1), NewOrder(3, "paid"))}),
-        ({"queue": (Order(1), Order(7))}, {"queue": (noted(1), NewOrder(7, note="note 2"))}),
+        ({"queue": (Order(1), Order(7))}, {"queue": (noted(1), NewOrder(7))}),
         (
             {"queue": (Order(2),), "done": Log([Order(1, "paid")])},
             {"queue": (noted(2),), "done": Log([noted(1, "paid")])},
@@ -117,7 +117,7 @@ def test_an_old_worker_keeps_the_fields_it_lacks_and_writes_only_its_change():
         "filter",
         "slide",
         "replace",
-        "edit-first",
+        "another-id",
         "move",
         "take",
         "reorder",
@@ -135,6 +135,48 @@ def test_unknown_fields_follow_their_record(changes, expected, migrate):
     patches = start(shop)
     Worker(patches, Shop, migrate).change(**changes)
     assert Worker(patches, NewShop).load() == evolve(shop, **expected)
+
+
+def test_another_record_in_the_same_place_gets_its_own_unknown_fields_or_none():
+    patches = start(NewShop(noted(1), (noted(2),), by_name={"a": noted(3)}))
+    Worker(patches, Shop).change(current=Order(2), queue=(), by_name={"a": Order(4)})
+    assert Worker(patches, NewShop).load() == NewShop(noted(2), by_name={"a": NewOrder(4)})
+
+
+@frozen
+class Turn:
+    role: str
+    text: str
+
+
+@frozen
+class Talk:
+    turns: tuple[Turn, ...] = ()
+    last: Turn | None = None
+
+
+@pytest.mark.parametrize(
+    ("changes", "authors"),
+    [
+        ({"turns": (Turn("user", "a"), Turn("user", "new"))}, ["ann", None]),
+        ({"turns": (Turn("user", "b"), Turn("user", "new"))}, ["bob", None]),
+        ({"turns": (Turn("user", "b"), Turn("user", "a"))}, ["bob", "ann"]),
+        ({"turns": (Turn("user", "b"),), "last": Turn("user", "a")}, ["bob", "ann"]),
+    ],
+)
+def test_a_record_without_an_id_is_never_taken_for_one_that_resembles_it(changes, authors):
+    turns = [{"role": "user", "text": text, "by": by} for text, by in (("a", "ann"), ("b", "bob"))]
+    patches = [dumps(["=", {"turns": turns}])]
+    Worker(patches, Talk).change(**changes)
+    stored = replay(patches)
+    assert [turn.get("by") for turn in (*stored["turns"], stored["last"]) if turn] == authors
+
+
+def test_equal_records_keep_their_unknown_fields_when_the_class_gains_a_field():
+    turns = [{"role": "user", "text": "yes", "by": by} for by in ("ann", "bob")]
+    patches = [dumps(["=", {"turns": turns}])]
+    Worker(patches, Talk).change()
+    assert replay(patches) == {"turns": turns, "last": None}
 
 
 @settings(max_examples=100)
