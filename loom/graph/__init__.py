@@ -1,8 +1,8 @@
 """A small typed graph whose nodes return commands."""
 
 from loom.graph._builder import Builder
-from loom.graph._cache import ThreadCache
-from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold
+from loom.graph._checkpoint import fold_checkpoints, replay_state
+from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold, ThreadCache
 from loom.graph._commands import END, START, Command, Interrupt, Middleware, Node, Update
 from loom.graph._errors import (
     CheckpointError,
@@ -20,10 +20,8 @@ from loom.graph._errors import (
     UpdateConflictError,
 )
 from loom.graph._events import Events
-from loom.graph._format import fold_checkpoints, replay_state
 from loom.graph._graph import Graph
-from loom.graph._middleware import retry, timeout
-from loom.graph._runtime import Runtime, runtime
+from loom.graph._runtime import Runtime, retry, runtime, timeout
 from loom.graph._snapshot import Location, Pause, Snapshot
 from loom.stream import CheckpointSaved, Custom, Event, NodeFinished, NodeStarted, Paused, emit
 

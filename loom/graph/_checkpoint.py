@@ -1,18 +1,47 @@
-"""Turns a run's progress into checkpoints and back, by the state's declared type."""
+"""The format of a checkpoint, and how a run's progress is written to it and read back.
+
+A checkpoint's data is one JSON object, called an entry. Empty members are left out.
+
+    d   the patch to the state; in a thread's oldest checkpoint it sets the whole state
+    s   the steps taken
+    n   the step's unfinished nodes
+    f   the step's finished nodes
+    w   the joins that wait
+    p   {node: [id, value]} for each pause
+    c   {node: entry} for each subgraph and map under way
+
+An unfinished parallel step adds these. A patch applies to the same view in the checkpoint before.
+If there was none, `b` applies to this checkpoint's state and `v` to its base.
+
+    b   the patch to the base, which is the state that the step began with
+    v   {node: patch} for the views of unfinished nodes
+    l   [[address, {node: count}]] for the items that later nodes appended
+    m   marks, which version 1 wrote in place of the three above
+
+A map has `i`: [count, first], in place of `f`. Its unfinished items are those in `n` and all from
+`first` on.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 from attrs import Factory, frozen
 
-from loom.codec import Codec, CodecError, Json, Stored, decode, encode
+from loom.codec import Codec, CodecError, Json, Stored, apply_patch, decode, dumps, encode, loads
 from loom.graph._checkpointer import Checkpoint
 from loom.graph._errors import CheckpointError
-from loom.graph._format import PATCHES, Entry, parse, replay
 from loom.graph._merge import Branch, ParallelStep
 from loom.graph._progress import Plan, Progress, item_names
 from loom.graph._snapshot import Location, Pause, Snapshot
+
+Entry: TypeAlias = dict[str, Any]
+
+_PATCHES = ("d", "b", "v", "c")
+"""The members of an entry that build on the checkpoint before."""
+
+_BATCH = 64
 
 
 @frozen(eq=False)
@@ -113,7 +142,7 @@ def write(
 
 def read(plan: Plan, thread: str, checkpoints: Sequence[Checkpoint]) -> Head:
     """Decode the last of `checkpoints`, which start at the thread's oldest."""
-    saved = _read_entry(plan, thread, replay(thread, checkpoints), None)
+    saved = _read_entry(plan, thread, _replay(thread, checkpoints), None)
     size = sum(len(checkpoint.data) for checkpoint in checkpoints)
     return Head(Location(thread, checkpoints[-1].number, checkpoints[-1].stamp), saved, size)
 
@@ -121,7 +150,7 @@ def read(plan: Plan, thread: str, checkpoints: Sequence[Checkpoint]) -> Head:
 def read_after(plan: Plan, head: Head, checkpoints: Sequence[Checkpoint]) -> Iterator[Head]:
     """Decode each of the checkpoints that follow `head`. They share what did not change."""
     thread = head.location.thread
-    for checkpoint, entry in zip(checkpoints, parse(thread, checkpoints), strict=True):
+    for checkpoint, entry in zip(checkpoints, _parse(thread, checkpoints), strict=True):
         location = Location(thread, checkpoint.number, checkpoint.stamp)
         saved = _read_entry(plan, thread, entry, head.saved)
         head = Head(location, saved, head.size + len(checkpoint.data))
@@ -155,7 +184,7 @@ def _read_entry(
     for name, child in entry.get("c", {}).items():
         inner, before = _inner_plan(plan, name, child), old.children.get(name)
         children[name] = _read_entry(inner, thread, child, before, merged) if inner else None
-    position = {key: value for key, value in entry.items() if key not in PATCHES}
+    position = {key: value for key, value in entry.items() if key not in _PATCHES}
     return Saved(position, state, base, views, children)
 
 
@@ -197,3 +226,77 @@ def _encoded(pause: Pause) -> list[Json]:
         return [pause.id, encode(pause.value, Json)]
     except CodecError as error:
         raise CodecError(f"The Interrupt of node {pause.node!r} is not JSON: {error}") from None
+
+
+def replay_state(thread: str, checkpoints: Sequence[Checkpoint]) -> Json:
+    """Return the state at the last of a thread's checkpoints as JSON data, or None for none.
+
+    Raises:
+        CheckpointError: The checkpoints are damaged.
+    """
+    return _replay(thread, checkpoints)["d"][1] if checkpoints else None
+
+
+def fold_checkpoints(thread: str, checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """Return the last of a thread's checkpoints, rewritten so that it needs no earlier one.
+
+    Raises:
+        CheckpointError: The checkpoints are damaged.
+    """
+    return checkpoints[-1]._replace(data=dumps(_replay(thread, checkpoints), large=True))
+
+
+def _parse(thread: str, checkpoints: Sequence[Checkpoint]) -> Iterator[Entry]:
+    """Yield the checkpoints' entries."""
+    for start in range(0, len(checkpoints), _BATCH):  # One call for many is twice as fast.
+        texts = [checkpoint.data for checkpoint in checkpoints[start : start + _BATCH]]
+        with _reporting_damage(thread):
+            entries: Any = loads(b"[%s]" % b",".join(texts))
+        yield from entries
+
+
+def _replay(thread: str, checkpoints: Sequence[Checkpoint]) -> Entry:
+    """Return the last checkpoint's entry, with a whole value in place of each patch."""
+    whole: Entry = {}
+    with _reporting_damage(thread):
+        for entry in _parse(thread, checkpoints):
+            _make_whole(entry, whole, None)
+            whole = entry
+        if "d" not in whole:
+            raise LookupError("no checkpoint holds a state")
+    return whole
+
+
+@contextmanager
+def _reporting_damage(thread: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The checkpoints of thread {thread!r} are damaged. Restore the database from a "
+            "backup, or delete the thread."
+        ) from error
+
+
+def _make_whole(entry: Entry, earlier: Entry, outer: Any) -> None:
+    """Replace the patches in `entry`, using up the whole values in `earlier`."""
+    if "d" in entry:
+        before = earlier["d"][1] if "d" in earlier else None
+        entry["d"] = ["=", apply_patch(before, entry["d"], outer)]
+    elif "d" in earlier:
+        entry["d"] = earlier["d"]
+    state = entry["d"][1] if "d" in entry else outer
+    if "b" in entry:
+        entry["b"] = _whole_view(entry["b"], earlier.get("b"), state)
+        views, earlier_views = entry.get("v", {}), earlier.get("v", {})
+        for name, patch in views.items():
+            views[name] = _whole_view(patch, earlier_views.get(name), entry["b"][1])
+    for name, child in entry.get("c", {}).items():
+        _make_whole(child, earlier.get("c", {}).get(name, {}), state)
+
+
+def _whole_view(patch: Any, earlier: Any, origin: Any) -> list[Any]:
+    if earlier:
+        return ["=", apply_patch(earlier[1], patch)]
+    # A "^" patch works on a copy, so `origin` stays as it is.
+    return ["=", apply_patch(None, ["^", "origin", patch], {"origin": origin})]

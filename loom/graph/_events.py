@@ -9,7 +9,6 @@ from typing import Generic, Self, TypeAlias
 
 import anyio
 from anyio.abc import TaskGroup
-from attrs import define
 
 from loom.errors import ConfigError
 from loom.graph._commands import S
@@ -22,31 +21,16 @@ AnyTaskGroup: TypeAlias = TaskGroup | asyncio.TaskGroup
 _logger = logging.getLogger("loom.graph")
 
 
-@define
-class _Outcome(Generic[S]):
-    snapshot: Snapshot[S] | None = None
-    error: BaseException | None = None
-
-    def raise_error(self) -> None:
-        """Raise the run's error, the first time only."""
-        error, self.error = self.error, None
-        if error is not None:
-            raise error
-
-    def log_error(self) -> None:
-        """Log the run's error, if there is one that no listener has had."""
-        if self.error is not None:
-            _logger.error("A run failed, and its listener has left.", exc_info=self.error)
-
-
 class Events(Generic[S]):
     """An async iterator of a run's events. It raises the run's error, if there is one.
 
     The run waits at each event until it has been read.
     """
 
-    def __init__(self, source: AsyncIterator[Event], outcome: _Outcome[S]) -> None:
-        self._source, self._outcome = source, outcome
+    def __init__(self, source: AsyncIterator[Event]) -> None:
+        self._source = source
+        self._snapshot: Snapshot[S] | None = None
+        self._error: BaseException | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -54,7 +38,7 @@ class Events(Generic[S]):
     async def __anext__(self) -> Event:
         event = await anext(self._source, None)
         if event is None:
-            self._outcome.raise_error()
+            self._raise_error()
             raise StopAsyncIteration
         return event
 
@@ -65,9 +49,20 @@ class Events(Generic[S]):
         Raises:
             ConfigError: The events have not run out, or the run did not get to its end.
         """
-        if self._outcome.snapshot is None:
+        if self._snapshot is None:
             raise ConfigError("The run has no final snapshot: read all its events first.")
-        return self._outcome.snapshot
+        return self._snapshot
+
+    def _raise_error(self) -> None:
+        """Raise the run's error, the first time only."""
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _log_error(self) -> None:
+        """Log the run's error, if there is one that no listener has had."""
+        if self._error is not None:
+            _logger.error("A run failed, and its listener has left.", exc_info=self._error)
 
 
 @asynccontextmanager
@@ -80,7 +75,7 @@ async def streaming(
     generator that is dropped, since another task then closes it.
     """
     sender, receiver = anyio.create_memory_object_stream[Event]()
-    outcome, scope, ended = _Outcome[S](), anyio.CancelScope(), anyio.Event()
+    events, scope, ended = Events[S](receiver), anyio.CancelScope(), anyio.Event()
     listening = True
 
     async def write(event: Event) -> None:
@@ -93,23 +88,23 @@ async def streaming(
     async def produce() -> None:
         try:
             with scope, writing_to(write):
-                outcome.snapshot = await run()
+                events._snapshot = await run()
         except anyio.get_cancelled_exc_class():
-            outcome.error = GraphError("The run was cancelled, along with its task group.")
+            events._error = GraphError("The run was cancelled, along with its task group.")
             raise
         except BaseException as error:  # It must not take the application's task group down.
-            outcome.error = error
+            events._error = error
             if not listening:
-                outcome.log_error()
+                events._log_error()
         finally:
             sender.close()
             ended.set()
 
     task = _spawn(produce, task_group)
     try:
-        yield Events(receiver, outcome)
+        yield events
     except BaseException:
-        outcome.log_error()
+        events._log_error()
         raise
     finally:
         receiver.close()
@@ -119,7 +114,7 @@ async def streaming(
                 await ended.wait()
         listening = False
         del task  # asyncio keeps only weak references to tasks.
-    outcome.raise_error()
+    events._raise_error()
 
 
 def _spawn(work: Callable[[], Coroutine[None, None, None]], group: AnyTaskGroup | None) -> object:

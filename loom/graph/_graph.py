@@ -18,13 +18,13 @@ from loom.graph._errors import (
 )
 from loom.graph._events import AnyTaskGroup, Events, streaming
 from loom.graph._merge import Branch, applied
-from loom.graph._mermaid import to_mermaid
 from loom.graph._progress import Plan, Progress
 from loom.graph._resume import answer, match_nodes
 from loom.graph._snapshot import Location, Snapshot
 from loom.graph._step import Run, Runner, begin, current_call
 from loom.graph._subgraph import admit
 from loom.graph._thread import Threads, ThreadWriter
+from loom.graph._wiring import to_mermaid
 from loom.stream import CheckpointSaved, Paused, emit
 
 
@@ -213,20 +213,22 @@ class Graph(Generic[S]):
         return progress.snapshot(run.storage.location if run.storage else None)
 
     def _start(self, input: S | Update[S], restart: bool, head: Head | None) -> Progress:
-        old = head.snapshot() if head else None
-        if head and not isinstance(input, Update):
-            raise ThreadExistsError(
-                f"Thread {head.location.thread!r} exists, and a bare state would replace it. "
-                "Pass an Update, or delete the thread first."
-            )
-        pending = old and not old.done and (old.interrupts or not self._restart_after_failure)
-        if head and old and pending and not restart:
-            raise ThreadPendingError(head.location.thread, old)
-        state = input
-        if isinstance(input, Update):
-            state = applied(input.apply, old.state if old else self._default_state(), START)
+        state: object = input
+        step = 0
+        if head is not None:
+            if not isinstance(input, Update):
+                raise ThreadExistsError(
+                    f"Thread {head.location.thread!r} exists, and a bare state would replace it. "
+                    "Pass an Update, or delete the thread first."
+                )
+            old = head.saved.restore()
+            if not (old.done or restart or (self._restart_after_failure and not any(old.pauses()))):
+                raise ThreadPendingError(head.location.thread, old.snapshot(head.location))
+            state, step = applied(input.apply, old.state, START), old.step
+        elif isinstance(input, Update):
+            state = applied(input.apply, self._default_state(), START)
         admit(self.plan, state)
-        return begin(self.plan, Progress(Branch(state), old.step if old else 0), state)
+        return begin(self.plan, Progress(Branch(state), step), state)
 
     def _default_state(self) -> object:
         try:

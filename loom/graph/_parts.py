@@ -94,6 +94,13 @@ def with_part_at(value: Any, address: Address, part: Any) -> Any:
     return with_parts(value, {address[0]: inner})
 
 
+def is_large(value: Any, depth: int = 4) -> bool:
+    """Say whether there is a collection of over 500 items within `depth` levels of a value."""
+    if isinstance(value, tuple | list | set | frozenset | dict | Log) and len(value) > 500:
+        return True
+    return depth > 0 and any(is_large(part, depth - 1) for part in (parts(value) or {}).values())
+
+
 def appended(before: Any, after: Any) -> Any:
     """Return what a sequence or text has gained at its end, or None if it changed otherwise."""
     if type(before) is not type(after) or type(after) not in SEQUENCES:

@@ -87,6 +87,11 @@ class Progress:
     def done(self) -> bool:
         return not self.nodes
 
+    @property
+    def state(self) -> Any:
+        assert self.branch is not None
+        return self.branch.state
+
     def begin_step(self, nodes: tuple[str, ...], waiting: tuple[str, ...] = ()) -> None:
         self.nodes, self.unfinished, self.waiting = nodes, dict.fromkeys(nodes), waiting
 
@@ -105,9 +110,8 @@ class Progress:
                 yield from self.children[name].pauses()
 
     def snapshot(self, location: Location | None) -> Snapshot[Any]:
-        assert self.branch is not None
         upcoming, pauses = (*self.unfinished, *self.waiting), tuple(self.pauses())
-        return Snapshot(self.branch.state, upcoming, self.done, pauses, location, self.step)
+        return Snapshot(self.state, upcoming, self.done, pauses, location, self.step)
 
 
 def item_names(count: int) -> tuple[str, ...]:

@@ -11,16 +11,15 @@ import anyio
 import anyio.to_thread
 
 from loom.codec import dumps
-from loom.graph._cache import ThreadCache
-from loom.graph._checkpoint import Head, read, read_after, write
-from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold
+from loom.graph._checkpoint import Head, fold_checkpoints, read, read_after, write
+from loom.graph._checkpointer import Checkpoint, Checkpointer, Hold, ThreadCache
 from loom.graph._errors import (
     CheckpointError,
     ThreadExistsError,
     ThreadLostError,
     ThreadNotFoundError,
 )
-from loom.graph._format import fold_checkpoints
+from loom.graph._parts import is_large
 from loom.graph._progress import Plan, Progress
 from loom.graph._snapshot import Location, Snapshot
 
@@ -155,8 +154,13 @@ class ThreadWriter:
             if self._unconfirmed and await self._send(release or self.progress.done):
                 return
         self._head = await self._threads.newest(self._thread, self._hold.claim)
-        self.progress, self._unconfirmed = prepare(self._head), None
-        await self.save(release=release or self.progress.done)
+        self.progress = prepare(self._head)
+        # No node runs yet, so a worker thread can read the progress safely.
+        large = self._head is None and is_large(self.progress.state)
+        with anyio.CancelScope(shield=True):
+            self._unconfirmed = await _compute(partial(self._draft, large=large), large=large)
+            if not await self._send(release or self.progress.done):
+                raise _lost(self._thread)
 
     async def save(self, *, release: bool = False) -> Location | None:
         """Save the progress. Returns None if another branch's save has covered this one."""
@@ -173,11 +177,11 @@ class ThreadWriter:
                         return self.location
         raise _lost(self._thread)
 
-    def _draft(self) -> _Draft:
+    def _draft(self, *, large: bool = False) -> _Draft:
         old, progress = self._head, self.progress
         entry, saved = write(self._threads.plan, progress, old.saved if old else None)
         number, size = (old.location.checkpoint + 1, old.size) if old else (1, 0)
-        checkpoint = Checkpoint(number, _new_stamp(), dumps(entry))
+        checkpoint = Checkpoint(number, _new_stamp(), dumps(entry, large=large))
         location = Location(self._thread, number, checkpoint.stamp)
         head = Head(location, saved, size + len(checkpoint.data))
         return _Draft(checkpoint, head, progress.step, progress.done)
@@ -194,8 +198,12 @@ class ThreadWriter:
         return True
 
 
+async def _compute(work: Callable[[], T], *, large: bool) -> T:
+    return await anyio.to_thread.run_sync(work) if large else work()
+
+
 async def _decode(size: int, work: Callable[[], T]) -> T:
-    return work() if size <= INLINE_BYTES else await anyio.to_thread.run_sync(work)
+    return await _compute(work, large=size > INLINE_BYTES)
 
 
 def _size(checkpoints: Sequence[Checkpoint]) -> int:

@@ -1,6 +1,7 @@
-"""A graph's edges: which are wrong, which fire, and which nodes must wait."""
+"""A graph's edges: which are wrong, which fire, which nodes must wait, and their diagram."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from enum import Enum
 from types import CoroutineType
 from typing import Any
 
@@ -12,29 +13,27 @@ from loom.graph._errors import blame
 
 @frozen
 class Edge:
-    """Leads to `routes[choose(state)]`. Without `choose`, it always leads to its one route."""
+    """Leads to `routes[choose(state)]`. Without `choose`, it always leads to its one route.
+
+    An `optional` edge has a predicate for `choose`, and leads nowhere if that is false.
+    """
 
     source: str
     routes: Mapping[Any, str]
     choose: Callable[[Any], Any] | None = None
     optional: bool = False
 
-
-def _exit(edge: Edge) -> tuple[Callable[[Any], Any] | None, dict[Any, tuple[str, ...]]]:
-    """The edge as it is run: what chooses a key, and the nodes that each key makes due."""
-    routes: dict[Any, tuple[str, ...]]
-    routes = {key: () if to == END else (to,) for key, to in edge.routes.items()}
-    if edge.optional and (predicate := edge.choose):
-        routes[False] = ()
-        return lambda state: bool(_refuse_async(predicate(state))), routes
-    return edge.choose, routes
-
-
-def _refuse_async(answer: object) -> object:
-    if type(answer) is CoroutineType:
-        answer.close()
-        raise TypeError("a predicate or router is a plain function, not async")
-    return answer
+    def follow(self, state: object) -> str:
+        """Return where the edge leads for this state, which is END if it does not fire."""
+        key = True if self.choose is None else self.choose(state)
+        if type(key) is CoroutineType:
+            key.close()
+            raise TypeError("a predicate or router is a plain function, not async")
+        if self.optional:
+            return self.routes[True] if key else END
+        if key not in self.routes:
+            raise LookupError(f"its router chose {key!r}, which is not in {list(self.routes)}")
+        return self.routes[key]
 
 
 class Wiring:
@@ -48,7 +47,6 @@ class Wiring:
             self.edges.setdefault(edge.source, []).append(edge)
             for target in edge.routes.values():
                 self._sources.setdefault(target, set()).add(edge.source)
-        self._exits = {source: list(map(_exit, leaving)) for source, leaving in self.edges.items()}
         self._distances: dict[tuple[str, frozenset[str]], dict[str, int]] = {}
         self._gates: dict[str, frozenset[str]] = {}
 
@@ -73,21 +71,18 @@ class Wiring:
                 yield f"Node {name!r} is a dead end: give it an edge, to END if nothing follows."
 
     def follow(self, source: str, state: object, prefix: str) -> tuple[str, ...]:
-        """The nodes that the edges from `source` lead to, for this state."""
+        """Return the nodes that the edges from `source` lead to, for this state."""
         targets: tuple[str, ...] = ()
         try:
-            for choose, routes in self._exits[source]:
-                key = True if choose is None else choose(state)
-                if key not in routes:
-                    _refuse_async(key)
-                    raise LookupError(f"its router chose {key!r}, which is not in {list(routes)}")
-                targets += routes[key]
+            for edge in self.edges[source]:
+                if (target := edge.follow(state)) != END:
+                    targets += (target,)
         except Exception as error:
             blame(prefix + source, error)
         return targets
 
     def schedule(self, due: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The nodes that run now, in the order they were added, and the joins that wait."""
+        """Return the nodes that run now, in node order, and the joins that wait."""
         if len(due) < 2:
             return due, ()
         names = sorted(set(due), key=self.order.__getitem__)
@@ -115,7 +110,7 @@ class Wiring:
         return len(self._sources[other]) == 1 or depth[join] > depth[other]
 
     def _gates_of(self, name: str) -> frozenset[str]:
-        """The nodes that every way from START to `name` passes."""
+        """Return the nodes that every way from START to `name` passes."""
         if name not in self._gates:
             gates = (n for n in self.order if n != name and name not in self._walk(START, {n}))
             self._gates[name] = frozenset(gates)
@@ -127,7 +122,7 @@ class Wiring:
         return self._distances[origin, avoiding]
 
     def _walk(self, origin: str, avoiding: Collection[str] = ()) -> dict[str, int]:
-        """How many edges away each reachable node is."""
+        """Return how many edges away each reachable node is."""
         distance, queue = {origin: 0}, [origin]
         for name in queue:
             for edge in self.edges.get(name, ()):
@@ -136,3 +131,33 @@ class Wiring:
                         distance[target] = distance[name] + 1
                         queue.append(target)
         return distance
+
+
+def to_mermaid(wiring: Wiring, nested: Collection[str]) -> str:
+    """Draw the edges. The `nested` nodes, which run others, get a double border."""
+    ids = {START: START, END: END} | {name: f"n{index}" for name, index in wiring.order.items()}
+    lines = [f'{START}(["START"])']
+    for name in wiring.order:
+        box = f"[{_quoted(name)}]"
+        lines.append(ids[name] + (f"[{box}]" if name in nested else box))
+    lines.append(f'{END}(["END"])')
+    for source, edges in wiring.edges.items():
+        for edge in edges:
+            for key, target in edge.routes.items():
+                lines.append(f"{ids[source]} {_arrow(edge, key)} {ids[target]}")
+    return "\n    ".join(["flowchart TD", *lines]) + "\n"
+
+
+def _arrow(edge: Edge, key: object) -> str:
+    if edge.choose is None:
+        return "-->"
+    if edge.optional:
+        name = getattr(edge.choose, "__name__", "<lambda>")
+        return "-.->" if name == "<lambda>" else f"-.->|{_quoted(name)}|"
+    return f"-.->|{_quoted(key.name if isinstance(key, Enum) else str(key))}|"
+
+
+def _quoted(text: str) -> str:
+    """Anything that Mermaid, Markdown or HTML could act on becomes a character code."""
+    safe = "".join(c if c.isalnum() or c in " _-.," else f"#{ord(c)};" for c in text)
+    return f'"{safe or " "}"'

@@ -114,3 +114,24 @@ async def test_other_tasks_run_while_a_long_thread_is_decoded(db, call):
             snapshot = await graph.fork(saved.location, thread="copy")
     assert waits == [True]
     assert snapshot.state == saved.state
+
+
+@pytest.mark.parametrize(("count", "on_the_loop"), [(5, True), (5000, False)])
+async def test_only_a_large_first_save_is_encoded_in_a_worker_thread(db, count, on_the_loop):
+    encoded_in = []
+
+    @frozen
+    class Watched:
+        items: tuple[int, ...] = ()
+
+        def __attrs_post_init__(self):  # Saving builds the class again, to check it.
+            encoded_in.append(threading.current_thread())
+
+    async def idle(state):
+        return None
+
+    graph, state = chain(db, state=Watched, idle=idle), Watched(tuple(range(count)))
+    await graph.execute(state, thread="t")
+    assert (encoded_in[1] is encoded_in[0]) == on_the_loop
+    db.checkpointer.cache.discard("t")
+    assert (await graph.load("t")).state == state
