@@ -20,6 +20,7 @@ from loom.llm._model import Model, call_model
 from loom.llm._ollama import Ollama
 from loom.llm._openai import OpenAI
 from loom.llm._openai_chat import OpenAIChat
+from loom.vectors import Embedder, EmbeddingError
 
 __all__ = [
     "Anthropic",
@@ -27,6 +28,8 @@ __all__ = [
     "BrokenReplyError",
     "Client",
     "ContextOverflowError",
+    "Embedder",
+    "EmbeddingError",
     "Gemini",
     "InvalidRequestError",
     "MissingKeyError",
