@@ -6,7 +6,8 @@ was lost. That needs only values from the siblings, so it works the same after a
 when their functions are gone.
 
 An update is merged when it arrives, so that it can be saved at once. If updates arrived out of
-node order, they are merged again in node order when the branches have ended.
+node order, they are merged again in node order when the branches have ended. Updates from before a
+pause cannot be merged again, so `LaterItems` remembers where each unfinished node's items belong.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,7 +22,6 @@ from loom.errors import LoomError
 from loom.graph._errors import NodeError, UpdateConflictError, blame
 from loom.graph._parts import (
     ABSENT,
-    SEQUENCES,
     Address,
     appended,
     changed_addresses,
@@ -149,11 +149,12 @@ class Merge:
     ) -> None:
         self._parent, self._step, self._unfinished, self._prefix = parent, step, unfinished, prefix
         self._rank = {name: rank for rank, name in enumerate(nodes)}
-        self._start = parent.state, step.later_items
+        self._state_at_start, self._later_items_at_start = parent.state, step.later_items
         self._saved_earlier = [n for n in nodes if n in step.views or n not in unfinished]
         self._branches: dict[str, Branch] = {}
         self._last_rank, self._arrived_in_order = 0, True
         if parent.merge is not None:
+            # To the step around this one, all of these branches are one update of `parent`.
             parent.changes.append(self._replay)
 
     def start_branch(self, name: str) -> Branch:
@@ -182,12 +183,13 @@ class Merge:
             self._merge_in_node_order()
 
     def _merge_in_node_order(self) -> None:
-        merged, later_items = self._start[0], dict(self._start[1])
+        merged, later_items = self._state_at_start, dict(self._later_items_at_start)
         for branch in self._in_node_order():
             merged = self._merged(merged, later_items, branch, branch.replay, branch.start)
         self._publish(merged, later_items, None)
 
     def _publish(self, merged: Any, later_items: LaterItems, change: Change | None) -> None:
+        """Make `merged` the parent's state. If a step around this one refuses, nothing changes."""
         self._parent.move_to(merged, change)
         self._step.later_items = {
             address: {name: count for name, count in counts.items() if name in self._unfinished}
@@ -215,7 +217,7 @@ class Merge:
         for address in changed_addresses(theirs, states.both):
             sides = _Sides(*(part_at(state, address) for state in states))
             counts = later_items.pop(address, {})
-            if type(sides.both) not in SEQUENCES or type(sides.theirs) is not type(sides.both):
+            if type(sides.theirs) is not type(sides.both):
                 continue
             later = counts.get(name, 0)
             if added := appended(sides.theirs, sides.both):

@@ -17,7 +17,7 @@ Address: TypeAlias = tuple[Any, ...]
 ABSENT: Any = object()
 """Stands for a part that a value does not have."""
 
-SEQUENCES = (tuple, list, Log, str)
+_SEQUENCES = (tuple, list, Log, str)
 
 
 class _Field(NamedTuple):
@@ -103,7 +103,7 @@ def is_large(value: Any, depth: int = 4) -> bool:
 
 def appended(before: Any, after: Any) -> Any:
     """Return what a sequence or text has gained at its end, or None if it changed otherwise."""
-    if type(before) is not type(after) or type(after) not in SEQUENCES:
+    if type(before) is not type(after) or type(after) not in _SEQUENCES:
         return None
     grew = type(after) is Log and after.grew_from(before)
     return after[len(before) :] if grew or equal(after[: len(before)], before[:]) else None
