@@ -23,6 +23,7 @@ _FILE_NAME = re.compile(
 _NEEDS_QUOTES = re.compile(r'[|"\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|, \w+: |^$')
 _SHORT_NESTED = 120  # characters; a nested list or object up to this size is a field like any other
 _SHORT_RECORD = 450  # characters; the lists of records in a longer object are tables under it
+_SHORT_TABLE = 300  # characters in its rows
 _WIDEST_RECORD = 24  # fields; an object with more, all holding digits, is a lookup table
 _MOST_SPREAD = 8  # fields of a nested object that become columns
 _DEEPEST = 24
@@ -123,16 +124,22 @@ def _add_table(
     rows = [short for group in split for short, _ in group]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     uniform = len(rows) > 1 and 0 < len(columns) * len(rows) <= 2 * sum(map(len, rows))
-    if uniform:
-        parent = _add(pieces, f"{name} ({'|'.join(columns)}):".lstrip(), parent, is_row=True)
+    heading = [f"{name} ({'|'.join(columns)}):".lstrip()] if uniform else []
 
     def cells(row: _Record) -> str:
         if not uniform:
             return f"{name}: {{{_fields(row)}}}" if name else _fields(row)
         return "|".join(_inline(row[key]) if key in row else "" for key in columns)
 
-    for group in split:
-        index = _add(pieces, " + ".join(cells(short) for short, _ in group), parent, is_row=True)
+    lines = [" + ".join(cells(short) for short, _ in group) for group in split]
+    # A reader takes a short list to be complete, and acts on all of it, so it is one piece.
+    if sum(map(len, lines)) <= _SHORT_TABLE and not any(long for g in split for _, long in g):
+        _add(pieces, "\n".join([*heading, *lines]), parent, is_row=True)
+        return
+    if heading:
+        parent = _add(pieces, heading[0], parent, is_row=True)
+    for line, group in zip(lines, split, strict=True):
+        index = _add(pieces, line, parent, is_row=True)
         for _, long in group:
             for key, field in long.items():
                 _add_value(pieces, key, field, index)

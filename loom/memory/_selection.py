@@ -33,6 +33,7 @@ _RARE = 3  # A word that at most this many remarks use shows that they are about
 _BASE_WORTH = 0.3
 _IDENTIFIER_WORTH = 8
 _REPLY_DISCOUNT = 0.3  # The model's own replies mostly repeat its results.
+_SUBJECT_PREMIUM = 3
 _RECENT_MESSAGES = 6
 _FRESH = 8  # Worth starts to fall after this many newer quotes.
 _FLAT_COST = 10  # tokens added to each piece's size, so that scraps are not the best buy
@@ -260,12 +261,14 @@ class _Appraiser:
     Attributes:
         rarity: For each term of the recent talk, how few pieces hold it, from 0 to 1.
         mentions: For each identifier, how many quotes hold it.
+        subjects: The calls that looked up something which the recent talk names.
     """
 
     selection: Selection
     newest_first: Sequence[Quote]
     rarity: dict[str, float]
     mentions: Counter[str]
+    subjects: set[Quote]
     shown_texts: set[str] = Factory(set)
 
     @classmethod
@@ -277,7 +280,14 @@ class _Appraiser:
         for quote in quotes:
             held = (content.identifiers for content in quote.contents)
             mentions.update(set(identifiers(quote.label)).union(*held))
-        return cls(selection, quotes[::-1], rarity, mentions)
+        arguments = {
+            quote: {*identifiers(quote.label.casefold())} for quote in quotes if quote.call
+        }
+        calls = Counter(name for names in arguments.values() for name in names)
+        # An identifier that many calls take, such as the user's own, singles out none of them.
+        named = {name for name in talk if 0 < calls[name] < _RARE}
+        subjects = {quote for quote, names in arguments.items() if names & named}
+        return cls(selection, quotes[::-1], rarity, mentions, subjects)
 
     def worth_per_token(self, age: int, index: int) -> float:
         """Worth comes from matching the recent talk, and from identifiers that are not shown yet.
@@ -294,6 +304,7 @@ class _Appraiser:
         new = {name for c in contents for name in c.identifiers} - selection.shown_identifiers
         worth = _BASE_WORTH + relevance
         worth += _IDENTIFIER_WORTH * (1 + relevance) * sum(self.mentions[name] for name in new)
+        worth *= _SUBJECT_PREMIUM if quote in self.subjects else 1
         worth *= (1 if quote.call else _REPLY_DISCOUNT) / (1 + age / _FRESH) ** 0.3
         return float(worth / (selection.cost(quote, added) + _FLAT_COST))
 
