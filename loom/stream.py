@@ -17,6 +17,7 @@ __all__ = [
     "NodeFinished",
     "NodeStarted",
     "Paused",
+    "ReplyDiscarded",
     "TextDelta",
     "ThinkingDelta",
     "ToolFinished",
@@ -25,6 +26,8 @@ __all__ = [
     "current_writer",
     "emit",
     "events_from",
+    "wants_text",
+    "without_text",
     "writing_to",
 ]
 
@@ -101,12 +104,31 @@ class ThinkingDelta(_FromNode):
 
 @frozen
 class ModelFinished(_FromNode):
-    """A model's reply is complete. The counts are None if the provider gave none."""
+    """A model's reply is complete.
+
+    Attributes:
+        model: The name that was asked for, as in `ModelStarted`.
+        input_tokens: Includes the two cache figures. None if the provider gave no usage.
+        response_model: The name that the reply gave, which often has a date or a version.
+    """
 
     model: str
     stop_reason: str | None
     input_tokens: int | None
     output_tokens: int | None
+    cache_read_tokens: int = field(default=0, kw_only=True)
+    cache_write_tokens: int = field(default=0, kw_only=True)
+    response_model: str | None = field(default=None, kw_only=True, eq=False)
+
+
+@frozen
+class ReplyDiscarded(_FromNode):
+    """A reply that had begun to stream has failed, and another attempt may follow.
+
+    Discard this node's text and thinking since its last `ModelStarted`.
+    """
+
+    model: str
 
 
 @frozen
@@ -153,6 +175,7 @@ Event: TypeAlias = (
     | TextDelta
     | ThinkingDelta
     | ModelFinished
+    | ReplyDiscarded
     | ToolStarted
     | ToolFinished
     | Compacted
@@ -182,6 +205,27 @@ def writing_to(writer: Writer | None) -> Iterator[None]:
         yield
     finally:
         _writer.reset(token)
+
+
+def without_text() -> AbstractContextManager[None]:
+    """Keep the replies of this block's models from the listener, who still learns their usage."""
+    outer = _writer.get()
+    return writing_to(outer and _WithoutText(outer))
+
+
+def wants_text() -> bool:
+    """Whether a listener would see a model's text, so that it is worth streaming."""
+    writer = _writer.get()
+    return writer is not None and not isinstance(writer, _WithoutText)
+
+
+@frozen
+class _WithoutText:
+    outer: Writer
+
+    async def __call__(self, event: Event) -> None:
+        if not isinstance(event, TextDelta | ThinkingDelta | ReplyDiscarded):
+            await self.outer(event)
 
 
 def events_from(name: str) -> AbstractContextManager[None]:

@@ -6,17 +6,23 @@ from loom.llm._connect import connect
 from loom.llm._errors import (
     AuthenticationError,
     BrokenReplyError,
+    CallStoppedError,
     ContextOverflowError,
+    FailedGenerationError,
+    FileRefusedError,
     InvalidRequestError,
     MissingKeyError,
     ModelError,
+    ModerationError,
     QuotaError,
     RateLimitError,
+    RequestTooLargeError,
     ServerError,
     TransportError,
 )
+from loom.llm._failures import classify_error, classify_response
 from loom.llm._gemini import Gemini
-from loom.llm._model import Model, call_model
+from loom.llm._model import Model, ModelCall, call_model, observing_calls
 from loom.llm._ollama import Ollama
 from loom.llm._openai import OpenAI
 from loom.llm._openai_chat import OpenAIChat
@@ -26,22 +32,31 @@ __all__ = [
     "Anthropic",
     "AuthenticationError",
     "BrokenReplyError",
+    "CallStoppedError",
     "Client",
     "ContextOverflowError",
     "Embedder",
     "EmbeddingError",
+    "FailedGenerationError",
+    "FileRefusedError",
     "Gemini",
     "InvalidRequestError",
     "MissingKeyError",
     "Model",
+    "ModelCall",
     "ModelError",
+    "ModerationError",
     "Ollama",
     "OpenAI",
     "OpenAIChat",
     "QuotaError",
     "RateLimitError",
+    "RequestTooLargeError",
     "ServerError",
     "TransportError",
     "call_model",
+    "classify_error",
+    "classify_response",
     "connect",
+    "observing_calls",
 ]

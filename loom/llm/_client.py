@@ -8,21 +8,44 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from loom.codec import JsonObject
 from loom.errors import ConfigError
-from loom.llm._errors import AuthenticationError, BrokenReplyError, MissingKeyError, ModelError
+from loom.llm._errors import (
+    AuthenticationError,
+    BrokenReplyError,
+    FileRefusedError,
+    MissingKeyError,
+    ModelError,
+)
+from loom.llm._failures import find_refused_file
 from loom.llm._model import reported
 from loom.message import Assistant, Message, Text, Thinking, ToolSpec
 from loom.message.history import checked_messages
-from loom.stream import TextDelta, ThinkingDelta, current_writer, emit
+from loom.stream import TextDelta, ThinkingDelta, emit, wants_text
 from loom.wire import Wire, json_copy
 
 if TYPE_CHECKING:
     import httpx
 
 _SECRET = re.compile(r"(authorization|key|token)$", re.IGNORECASE)
+
+# Providers that serve another's API, by the names that OpenTelemetry has for them, if any.
+_DOMAINS = {
+    ".cerebras.ai": "cerebras",
+    ".deepseek.com": "deepseek",
+    ".fireworks.ai": "fireworks",
+    ".generativelanguage.googleapis.com": "gcp.gemini",
+    ".groq.com": "groq",
+    ".mistral.ai": "mistral_ai",
+    ".moonshot.ai": "moonshot_ai",
+    ".openai.azure.com": "azure.ai.openai",
+    ".openrouter.ai": "openrouter",
+    ".perplexity.ai": "perplexity",
+    ".together.xyz": "together",
+    ".x.ai": "x_ai",
+}
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -129,7 +152,7 @@ class Client(ABC):
         ConfigError: if an option is unknown, out of range, or not one that the provider has.
     """
 
-    provider: ClassVar[str]
+    provider: str
     _default_url: ClassVar[str]
     _url_variable: ClassVar[str]  # The environment variable that overrides the address.
     _key_variables: ClassVar[tuple[str, ...]]
@@ -155,6 +178,8 @@ class Client(ABC):
         address = urlsplit(self._base_url)
         if address.scheme not in ("http", "https") or not address.hostname:
             raise ConfigError("base_url must start with http:// or https://, and name a host.")
+        self.server = (address.hostname, address.port or (443 if address.scheme == "https" else 80))
+        self.provider = _provider_at(address.hostname) or self.provider
         self._is_official = address.hostname == urlsplit(self._default_url).hostname
         headers = dict(given.pop("headers", None) or {})
         own_keys = [v.rpartition(" ")[2] for name, v in headers.items() if _SECRET.search(name)]
@@ -214,10 +239,15 @@ class Client(ABC):
         stream = self._streams()
         request = self._body(messages, tools, stream)
         assembly = self._assembly()
-        body = await self._send(self._path(stream), request, assembly)
+        try:
+            body = await self._send(self._path(stream), request, assembly)
+        except FileRefusedError as error:
+            error.file = find_refused_file(error, request, messages)
+            raise
         with self._reading():
             reply = self._reply(body, messages, request)
-        if not assembly.deltas and current_writer():  # An unstreamed reply is shown in one piece.
+        reply = evolve(reply, model=reply.model or self.name)
+        if not assembly.deltas and wants_text():  # An unstreamed reply is shown in one piece.
             for block in reply.content:
                 if isinstance(block, Text | Thinking) and block.text:
                     await emit(
@@ -298,7 +328,7 @@ class Client(ABC):
 
     def _streams(self) -> bool:
         stream = self._settings.stream
-        return current_writer() is not None if stream is None else stream
+        return wants_text() if stream is None else stream
 
     def _check(self, settings: Settings) -> None:
         """Raise ConfigError for settings that this provider does not have."""
@@ -325,6 +355,10 @@ class Client(ABC):
     @abstractmethod
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         """Read `body`, the server's answer to `request`."""
+
+
+def _provider_at(host: str) -> str | None:
+    return next((name for domain, name in _DOMAINS.items() if f".{host}".endswith(domain)), None)
 
 
 def _sendable(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:

@@ -1,6 +1,7 @@
 """What can go wrong in a call to a model. No error holds the API key."""
 
 from loom.errors import ConfigError, LoomError
+from loom.message import Media
 
 
 class ModelError(LoomError):
@@ -18,6 +19,10 @@ class ModelError(LoomError):
         self.status = status
         self.code = code
         self.retry_after = retry_after
+
+
+class CallStoppedError(LoomError):
+    """An observer stopped a call before it was made. No model failed, so it is no ModelError."""
 
 
 class AuthenticationError(ModelError):
@@ -42,6 +47,33 @@ class InvalidRequestError(ModelError):
 
 class ContextOverflowError(InvalidRequestError):
     """The request is larger than the model's context window."""
+
+
+class RequestTooLargeError(InvalidRequestError):
+    """The request has more bytes than the server takes. Files are the usual cause."""
+
+
+class FileRefusedError(InvalidRequestError):
+    """The provider cannot take an image, a document or a recording that the request holds.
+
+    Attributes:
+        file: The offending block, if the provider pointed to one. Only Loom's clients set it.
+        kind: Image, Audio or Document, if the provider's words name one kind.
+        position: The path to the file in the provider's own request, if it gave one, such as
+            `("messages", 0, "content", 1)`.
+    """
+
+    file: Media | None = None
+    kind: type[Media] | None = None
+    position: tuple[str | int, ...] = ()
+
+
+class ModerationError(InvalidRequestError):
+    """The provider's moderation rejected the request before a model saw it."""
+
+
+class FailedGenerationError(ModelError):
+    """The model began but gave no usable reply, such as a tool call that could not be parsed."""
 
 
 class ServerError(ModelError):

@@ -6,7 +6,7 @@ from attrs import evolve
 
 from loom.errors import ConfigError
 from loom.llm._client import Assembly, Client, Settings, without_empty
-from loom.llm._failures import error_from
+from loom.llm._failures import classify_response
 from loom.message import Assistant, Block, Message, StopReason, Thinking, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import Wire, hints_of
@@ -90,7 +90,9 @@ class OpenAI(Client):
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         if body.get("status") == "failed":
-            raise error_from(repr(self), body.get("error") or "the response failed")
+            raise classify_response(
+                None, body.get("error") or "the response failed", source=repr(self)
+            )
         reply = read_response(body)
         at_limit = reply.usage and reply.usage.output_tokens == request.get("max_output_tokens")
         if at_limit and reply.stop_reason in (StopReason.END, StopReason.TOOL_CALLS):

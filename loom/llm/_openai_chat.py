@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import ClassVar
 
 from loom.llm._client import Assembly, Client, without_empty
-from loom.llm._failures import error_from
+from loom.llm._failures import classify_response
 from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import OPENING, Wire
@@ -149,7 +149,9 @@ class OpenAIChat(Client):
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         choice = body["choices"][0]
         if choice.get("finish_reason") == "error":
-            raise error_from(repr(self), choice.get("error") or "the reply failed part-way")
+            raise classify_response(
+                None, choice.get("error") or "the reply failed part-way", source=repr(self)
+            )
         taken = {None, ""}  # Some servers give no ids, or one id to every call.
         for call in choice["message"].get("tool_calls") or ():
             call.pop("index", None)

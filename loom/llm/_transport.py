@@ -27,7 +27,7 @@ from loom.llm._errors import (
     ServerError,
     TransportError,
 )
-from loom.llm._failures import error_from
+from loom.llm._failures import classify_response
 from loom.message.clip import compact_json
 from loom.wire import Wire
 
@@ -138,12 +138,10 @@ class Transport:
         except httpx.RequestError as error:
             host = httpx.URL(url).netloc.decode()
             return _Failure(TransportError(f"{self.source}: no answer from {host}: {_why(error)}"))
-        body: object = response.text[:2000] or response.reason_phrase
-        with suppress(ValueError, RecursionError):
-            body = response.json()
-        failure = error_from(
-            self.source, body, response.status_code, _retry_after(response.headers)
-        )
+        body = response.text or response.reason_phrase
+        failure = classify_response(response.status_code, body, source=self.source)
+        if (wait := _retry_after(response.headers)) is not None:
+            failure.retry_after = wait
         return _Failure(failure, response.headers.get("x-should-retry"))
 
     async def _read(self, response: httpx.Response, listener: Listener) -> Wire | None:
@@ -185,7 +183,7 @@ class Transport:
                     if event.data == "[DONE]":
                         await listener(END_OF_STREAM)
                     elif event.event == "error":
-                        raise error_from(self.source, self._parse(event.data))
+                        raise classify_response(None, self._parse(event.data), source=self.source)
                     elif event.data:
                         await listener(self._checked(self._parse(event.data)))
             except httpx.RequestError as error:
@@ -210,7 +208,7 @@ class Transport:
         if not isinstance(data, dict):
             raise BrokenReplyError(f"{self.source} sent JSON that is not an object.")
         if data.get("error") or data.get("type") == "error":
-            raise error_from(self.source, data)
+            raise classify_response(None, data, source=self.source)
         return data
 
 

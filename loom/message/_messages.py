@@ -301,12 +301,19 @@ class User(_Message):
 @final
 @frozen(repr=False)
 class Assistant(_Message):
-    """A model's reply: text, thinking and tool calls. A client sets `stop_reason` and `usage`."""
+    """A model's reply: text, thinking and tool calls. A client sets the attributes below.
+
+    Attributes:
+        stop_reason: Why the reply ended. MAX_TOKENS means that it was cut off.
+        usage: What the provider billed for it.
+        model: The model that wrote it, as the provider names it. Comparisons ignore it.
+    """
 
     role: ClassVar[Role] = Role.ASSISTANT
 
     stop_reason: StopReason | None = field(default=None, kw_only=True)
     usage: Usage | None = field(default=None, kw_only=True)
+    model: str | None = field(default=None, kw_only=True, eq=False)
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from attrs import evolve
+
 from loom.errors import LoomError
 from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, emit
@@ -22,13 +24,19 @@ class ScriptedModel:
     Args:
         replies: One for each call. Each is a text, a message, an exception to raise, or a
             function that is given the request and returns a text or a message.
+        name: The model to pose as, in replies, events and spans, and for prices.
+        provider: The provider to pose as.
 
     Attributes:
         requests: The messages of each call so far.
         tools: The tools that each call offered.
     """
 
-    def __init__(self, replies: Iterable[Reply]) -> None:
+    def __init__(
+        self, replies: Iterable[Reply], *, name: str = "ScriptedModel", provider: str | None = None
+    ) -> None:
+        self.name = name
+        self.provider = provider
         self._replies = deque([replies] if isinstance(replies, str) else replies)
         self.requests: list[tuple[Message, ...]] = []
         self.tools: list[tuple[ToolSpec, ...]] = []
@@ -49,4 +57,4 @@ class ScriptedModel:
         message = Assistant(reply) if isinstance(reply, str) else reply
         if message.text:
             await emit(TextDelta(message.text))
-        return message
+        return message if message.model else evolve(message, model=self.name)

@@ -363,7 +363,8 @@ async def test_each_call_is_reported_once(monkeypatch):
     monkeypatch.setattr(tracing, "tracer", provider.get_tracer("test"))
     usage = {"input_tokens": 1, "cache_read_input_tokens": 6, "output_tokens": 2}
     model = Server({**HELLO["anthropic"], "usage": usage}).model("anthropic")
-    expected = [ModelStarted("m"), TextDelta("Hello"), ModelFinished("m", "end", 7, 2)]
+    finished = ModelFinished("m", "end", 7, 2, cache_read_tokens=6)
+    expected = [ModelStarted("m"), TextDelta("Hello"), finished]
     assert (await listen(model.invoke(ASK)))[1] == expected
     assert (await listen(call_model(model, ASK)))[1] == expected
     await call_model(ScriptedModel(["Hello"]), ASK)
