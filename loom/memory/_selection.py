@@ -102,6 +102,11 @@ def select(
         staying: The messages that stay in the window, and so need not be repeated.
         reads_are_known: Whether any tool is marked as one that changes nothing.
     """
+    everything = Selection()
+    is_abridged = any(quote.call and "…" in quote.label for quote in quotes)
+    if not is_abridged and all(everything.take_whole(quote, usual) for quote in quotes):
+        return everything
+
     selection = Selection()
     in_sight = "\n".join(map(full_text, staying))
     selection.shown_identifiers.update(*map(identifiers, in_sight.splitlines()))
