@@ -1,3 +1,5 @@
+import os
+
 """The scenarios of benchmarks/durability.py, smaller."""
 
 import subprocess
@@ -25,7 +27,8 @@ def test_a_full_disk_is_reported_and_loses_nothing(address):
 
 
 def test_a_lost_server_is_reported_and_loses_nothing():
-    installed = Path("/usr/lib/postgresql").is_dir() and Path("/usr/sbin/pgbouncer").exists()
+    server = Path(f"/var/tmp/loom-postgres-programs-{os.geteuid()}/complete")
+    installed = server.exists() and Path("/usr/sbin/pgbouncer").exists()
     require(installed, "the programs that .ci/postgres installs are absent")
     assert durability.lost_server() == 0
 
