@@ -1,7 +1,9 @@
 """What differs between databases: how to connect, how to erase, and a few words of SQL."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar
+
+from loom.codec import dumps
 
 T = TypeVar("T")
 
@@ -15,6 +17,11 @@ class Sql(Protocol):
     def __call__(self, statement: str, values: Mapping[str, object] = ..., /) -> list[Any]: ...
 
 
+def integer_rows(rows: Sequence[Sequence[int]]) -> str:
+    """The parameter `:rows`, which `{INTEGER_ROWS}` reads as a table with columns a, b and c."""
+    return dumps(rows).decode()
+
+
 class Driver(Protocol):
     """One kind of database. Every method blocks, so it is called off the event loop."""
 
@@ -26,6 +33,9 @@ class Driver(Protocol):
 
     owns_database: ClassVar[bool]
     """Whether tables that are not Loom's make the database someone else's."""
+
+    search_schema: ClassVar[Sequence[str]]
+    """The statements that add the store's search index to a database."""
 
     def open(self, set_up: Callable[[], None], create: bool) -> None:
         """Connect and call `set_up`. Nothing may be written before that has accepted the data."""

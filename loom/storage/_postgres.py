@@ -3,7 +3,7 @@
 import inspect
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
@@ -15,6 +15,9 @@ from loom.errors import ConfigError, MissingExtraError
 from loom.storage._database import Database
 from loom.storage._driver import Sql, T
 from loom.storage._errors import StorageError, UnavailableError
+from loom.storage._schema import POSTGRES_SEARCH
+from loom.storage._vectors import PgVectors
+from loom.vectors import Embedder
 
 if TYPE_CHECKING:
     import psycopg
@@ -31,6 +34,13 @@ _WORDS = {
     "BYTES": "BYTEA",
     "ITEMS_OF": "SELECT json_array_elements_text",
     "JSON": "JSON",
+    "INTEGER_ROWS": """
+        SELECT CAST(value -> 0 AS BIGINT) AS a, CAST(value -> 1 AS BIGINT) AS b,
+            CAST(value -> 2 AS BIGINT) AS c FROM jsonb_array_elements(CAST(:rows AS JSONB))""",
+    # Until the transaction ends, new tables go beside the ones that Loom already has.
+    "USE_SCHEMA_OF_STORE": """
+        SELECT set_config('search_path', CAST(CAST(relnamespace AS regnamespace) AS TEXT), true)
+        FROM pg_class WHERE oid = to_regclass('loom_store')""",
     "LOCK_ROWS": "FOR UPDATE SKIP LOCKED",
     "LOCK_SCHEMA": "SELECT pg_advisory_xact_lock(1819242349)",
     # A "$user" schema becomes the current one as soon as someone creates it. The tables that the
@@ -71,19 +81,23 @@ class Postgres(Database):
             up to five connections. Or an open psycopg pool, sync or async, which Loom borrows
             from and leaves open. Beside a pool, it opens one connection to renew leases.
         create: Whether to create Loom's tables if they do not exist.
+        embedder: Makes `store.search(query=...)` rank by meaning as well as by words. It needs
+            the extension pgvector, and opening raises `StorageError` if that cannot be had.
 
     Raises:
         ConfigError: `source` is malformed. No error or repr shows its password.
         MissingExtraError: psycopg is not installed.
     """
 
-    def __init__(self, source: Source, *, create: bool = True) -> None:
+    def __init__(
+        self, source: Source, *, create: bool = True, embedder: Embedder | None = None
+    ) -> None:
         try:
             import psycopg_pool  # noqa: F401
         except ImportError as error:
             raise MissingExtraError("Postgres", "postgres") from error
         self._postgres = _OwnPool(source) if isinstance(source, str) else _BorrowedPool(source)
-        super().__init__(self._postgres, create)
+        super().__init__(self._postgres, create, PgVectors(), embedder)
 
     async def __aenter__(self) -> Self:
         """Connect, as `Database` describes. An async pool must belong to this event loop."""
@@ -105,6 +119,7 @@ class _PostgresDriver:
 
     concurrency: ClassVar[int] = 4
     owns_database: ClassVar[bool] = False
+    search_schema: ClassVar[Sequence[str]] = POSTGRES_SEARCH
     name: str
     loop: EventLoopToken
     _pool: Any

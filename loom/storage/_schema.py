@@ -1,4 +1,9 @@
-"""The tables, their version, and the way from each version to the next."""
+"""The tables, their version, and the way from each version to the next.
+
+The version goes up only for a change that an older Loom could not work with, since that Loom then
+refuses the database. The store's search index is not such a change: it is derived from
+`loom_store` by triggers, which run for an older Loom's writes too.
+"""
 
 from collections.abc import Callable
 
@@ -39,6 +44,69 @@ _VERSION_1 = (
     "CREATE INDEX loom_store_expiry ON loom_store (expires) WHERE expires IS NOT NULL",
 )
 
+_SEARCH_TABLES = {"loom_entries", "loom_terms"}
+
+# `length` counts the entry's terms, and is NULL until they are in `loom_terms`. `text` is what was
+# given to search in place of the key and the value.
+_ENTRY_COLUMNS = """
+    namespace {BYTES} NOT NULL, key {BYTES} NOT NULL, length BIGINT, text {BYTES},
+    UNIQUE (namespace, key)"""
+# `namespace` and `length` repeat the entry's, so that ranking reads this table alone.
+_TERM_COLUMNS = """
+    term BIGINT NOT NULL, namespace {BYTES} NOT NULL, entry BIGINT NOT NULL,
+    uses BIGINT NOT NULL, length BIGINT NOT NULL"""
+_ADD_ENTRY = "INSERT INTO loom_entries (namespace, key) VALUES (NEW.namespace, NEW.key);"
+_DROP_ENTRY = "DELETE FROM loom_entries WHERE namespace = OLD.namespace AND key = OLD.key;"
+_CHANGED = "(OLD.namespace, OLD.key, OLD.value) <> (NEW.namespace, NEW.key, NEW.value)"
+_INDEXES_AND_FIRST_ENTRIES = (
+    "CREATE INDEX loom_terms_entry ON loom_terms (entry)",
+    "CREATE INDEX loom_entries_length ON loom_entries (namespace, length)",
+    """INSERT INTO loom_entries (namespace, key)
+        SELECT namespace, key FROM loom_store ORDER BY namespace, key""",
+)
+
+SQLITE_SEARCH = (
+    # No id is used twice, or a vector that comes late could be saved for another value.
+    f"CREATE TABLE loom_entries (id INTEGER PRIMARY KEY AUTOINCREMENT, {_ENTRY_COLUMNS})",
+    f"""CREATE TABLE loom_terms ({_TERM_COLUMNS},
+        PRIMARY KEY (term, namespace, entry)) WITHOUT ROWID""",
+    """CREATE TABLE loom_vectors (
+        entry BIGINT NOT NULL, model TEXT NOT NULL, namespace BLOB NOT NULL, vector BLOB NOT NULL,
+        PRIMARY KEY (entry, model))""",
+    "CREATE INDEX loom_vectors_span ON loom_vectors (model, namespace, entry)",
+    f"CREATE TRIGGER loom_added AFTER INSERT ON loom_store BEGIN {_ADD_ENTRY} END",
+    f"CREATE TRIGGER loom_deleted AFTER DELETE ON loom_store BEGIN {_DROP_ENTRY} END",
+    f"""CREATE TRIGGER loom_changed AFTER UPDATE ON loom_store WHEN {_CHANGED}
+        BEGIN {_DROP_ENTRY} {_ADD_ENTRY} END""",
+    """CREATE TRIGGER loom_entry_deleted AFTER DELETE ON loom_entries BEGIN
+        DELETE FROM loom_terms WHERE entry = OLD.id;
+        DELETE FROM loom_vectors WHERE entry = OLD.id; END""",
+    *_INDEXES_AND_FIRST_ENTRIES,
+)
+
+# `loom_vectors` needs pgvector, so it is made when a database first opens with an embedder.
+POSTGRES_SEARCH = (
+    "{USE_SCHEMA_OF_STORE}",
+    f"CREATE TABLE loom_entries (id {{SERIAL}} PRIMARY KEY, {_ENTRY_COLUMNS})",
+    f"CREATE TABLE loom_terms ({_TERM_COLUMNS})",
+    "CREATE INDEX loom_terms_span ON loom_terms (term, namespace) INCLUDE (entry, uses, length)",
+    # The SET clause undoes the function's change of the search path when it returns.
+    f"""CREATE OR REPLACE FUNCTION loom_keep_index() RETURNS trigger LANGUAGE plpgsql
+        SET search_path = pg_catalog AS $$ BEGIN
+        PERFORM set_config('search_path', quote_ident(TG_TABLE_SCHEMA), true);
+        IF TG_TABLE_NAME = 'loom_entries' THEN DELETE FROM loom_terms WHERE entry = OLD.id;
+        ELSIF TG_OP = 'INSERT' THEN {_ADD_ENTRY}
+        ELSIF TG_OP = 'DELETE' THEN {_DROP_ENTRY}
+        ELSIF {_CHANGED} THEN {_DROP_ENTRY} {_ADD_ENTRY}
+        END IF;
+        RETURN NULL; END $$""",
+    """CREATE TRIGGER loom_changed AFTER INSERT OR UPDATE OR DELETE ON loom_store
+        FOR EACH ROW EXECUTE FUNCTION loom_keep_index()""",
+    """CREATE TRIGGER loom_entry_deleted AFTER DELETE ON loom_entries
+        FOR EACH ROW EXECUTE FUNCTION loom_keep_index()""",
+    *_INDEXES_AND_FIRST_ENTRIES,
+)
+
 
 def _create(sql: Sql) -> None:
     for statement in _VERSION_1:
@@ -57,6 +125,9 @@ def set_up(driver: Driver, create: bool) -> None:
         for migration in MIGRATIONS[_version(sql, driver) :]:
             migration(sql)
         sql("UPDATE loom_format SET version = :version", {"version": len(MIGRATIONS)})
+        if not _has_search(sql):
+            for statement in driver.search_schema:
+                sql(statement)
 
     version = driver.transact(lambda sql: _version(sql, driver), atomic=False)
     if version == 0 and not create:
@@ -64,8 +135,12 @@ def set_up(driver: Driver, create: bool) -> None:
             f"{driver.name} is not a Loom database: it has none of Loom's tables. "
             "Check its address."
         )
-    if version < len(MIGRATIONS):
+    if version < len(MIGRATIONS) or not driver.transact(_has_search, atomic=False):
         driver.transact(migrate, atomic=True)
+
+
+def _has_search(sql: Sql) -> bool:
+    return {name for (name,) in sql("{LIST_TABLES}")} >= _SEARCH_TABLES
 
 
 def _version(sql: Sql, driver: Driver) -> int:

@@ -4,7 +4,7 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,9 @@ from loom.storage._database import Database
 from loom.storage._driver import Sql, T
 from loom.storage._errors import FormatError, StorageError, UnavailableError
 from loom.storage._postgres import is_postgres_address
+from loom.storage._schema import SQLITE_SEARCH
+from loom.storage._vectors import BlobVectors
+from loom.vectors import Embedder
 
 logger = logging.getLogger("loom.storage")
 
@@ -37,6 +40,9 @@ _WORDS = {
     "BYTES": "BLOB",
     "ITEMS_OF": "SELECT value FROM json_each",
     "JSON": "TEXT",
+    "INTEGER_ROWS": """
+        SELECT json_extract(value, '$[0]') AS a, json_extract(value, '$[1]') AS b,
+            json_extract(value, '$[2]') AS c FROM json_each(:rows)""",
     "LOCK_ROWS": "",
     "LOCK_SCHEMA": "SELECT 1",
     "LIST_TABLES": "SELECT name FROM sqlite_master WHERE type = 'table'",
@@ -61,24 +67,28 @@ class SQLite(Database):
     Args:
         path: The file, on a local disk, or ":memory:" for a database that ends on closing.
         create: Whether to create the file and its tables if they do not exist.
+        embedder: Makes `store.search(query=...)` rank by meaning as well as by words.
 
     Raises:
         ConfigError: `path` is empty, or is the address of a server.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, create: bool = True, embedder: Embedder | None = None
+    ) -> None:
         path = os.fspath(path)
         if not path or "://" in path or is_postgres_address(path):
             raise ConfigError(
                 "SQLite takes a file's path or ':memory:'. For a URL or a connection string, use "
                 "Postgres."
             )
-        super().__init__(_SqliteDriver(path), create)
+        super().__init__(_SqliteDriver(path), create, BlobVectors(), embedder)
 
 
 class _SqliteDriver:
     concurrency: ClassVar[int] = 1
     owns_database: ClassVar[bool] = True
+    search_schema: ClassVar[Sequence[str]] = SQLITE_SEARCH
 
     def __init__(self, path: str) -> None:
         self.name = f"The database {path!r}"

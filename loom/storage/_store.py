@@ -4,25 +4,25 @@ import builtins
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Generic, TypeVar, overload
 
-import anyio
 import attrs
 
 from loom.codec import Json, decode, dumps, encode, loads
 from loom.errors import ConfigError
-from loom.storage._driver import Sql, T
+from loom.storage._driver import Sql, T, integer_rows
 from loom.storage._errors import check_positive
-from loom.storage._workers import Workers
+from loom.storage._index import Index
+from loom.storage._words import TERMS_COST, Terms, count_terms, text_of
+from loom.storage._workers import Workers, off_loop_if_large
 
 T_co = TypeVar("T_co", covariant=True)
 
 MAX_ADDRESS_BYTES = 2000
 MAX_TTL = timedelta(days=365_000)
 PURGE_EVERY = 60.0
-MAX_BYTES_ON_LOOP = 100_000
 
 _AFTER_ANY_SEGMENT = b"\xff"  # No UTF-8 text has this byte.
 _LIVE = "(expires IS NULL OR expires > {NOW})"
@@ -34,10 +34,14 @@ _PUT = """
     ON CONFLICT (namespace, key) DO UPDATE SET value = excluded.value, expires = excluded.expires"""
 # The subquery reads the clock once, so that the index serves.
 _PURGE = "DELETE FROM loom_store WHERE expires <= (SELECT {NOW}) RETURNING 1"
-_SEARCH = f"""
-    SELECT namespace, key, value, expires FROM loom_store
+_LIST = f"""
+    SELECT namespace, key, value, expires, NULL FROM loom_store
     WHERE (namespace, key) >= (:namespace, :key) AND namespace < :end AND {_LIVE}
     ORDER BY namespace, key LIMIT :limit"""
+_FETCH = f"""
+    SELECT id, namespace, key, value, expires
+    FROM ({{INTEGER_ROWS}}) AS given CROSS JOIN loom_entries JOIN loom_store USING (namespace, key)
+    WHERE id = given.a AND {_LIVE}"""
 _DELETE_ALL = f"""
     DELETE FROM loom_store WHERE namespace >= :namespace AND namespace < :end
     RETURNING {_TIME_LEFT}"""
@@ -52,12 +56,14 @@ class Item(Generic[T_co]):
         key: The value's name in its namespace.
         value: JSON data, or an instance of the type that the search asked for.
         expires: When the value stops being returned, or None if it has no `ttl`.
+        score: How well it matches the search's query, if there was one. Higher is better.
     """
 
     namespace: tuple[str, ...]
     key: str
     value: T_co
     expires: datetime | None = None
+    score: float | None = attrs.field(default=None, eq=False)
 
 
 class Store:
@@ -68,7 +74,8 @@ class Store:
     `StorageError`.
     """
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, index: Index) -> None:
+        self._index = index
         self._workers = workers
         self._purge_at = 0.0
 
@@ -80,8 +87,11 @@ class Store:
         *,
         ttl: timedelta | None = None,
         type: object = None,
+        text: str | None = None,
     ) -> None:
         """Store a value, in place of any other at its address.
+
+        The value is saved before it is embedded, so an embedder that fails loses nothing.
 
         Args:
             namespace: A tuple of strings.
@@ -89,6 +99,8 @@ class Store:
             value: JSON data, an attrs class or a dataclass, or an instance of `type`.
             ttl: How long the value lasts. Without it, it lasts until it is deleted.
             type: The value's declared type, such as `set[date]`.
+            text: What a query is matched against, in place of the key and the value. With "",
+                no query finds the value, and it is never sent to the embedder.
 
         Raises:
             CodecError: The value cannot be stored as that type.
@@ -98,12 +110,24 @@ class Store:
         if type is None:
             kind = builtins.type(value)
             type = kind if attrs.has(kind) or dataclasses.is_dataclass(kind) else Any
-        values = {
-            **_address(namespace, key),
-            "value": dumps(encode(value, type)),
-            "ttl": ttl.total_seconds() if ttl else None,
-        }
-        await self._workers.query(key, _PUT, values, writes=True)
+        if not isinstance(text, str | None):
+            raise ConfigError(f"text is a string or None, not {builtins.type(text).__name__}.")
+        address, stored = _address(namespace, key), dumps(encode(value, type))
+
+        def read() -> tuple[str, Terms]:
+            searched = text_of(key, loads(stored)) if text is None else text
+            return searched, count_terms(searched)
+
+        size = len(stored if text is None else text) * TERMS_COST
+        searched, terms = await off_loop_if_large(read, size)
+
+        def write(sql: Sql) -> int | None:
+            sql(_PUT, {**address, "value": stored, "ttl": ttl.total_seconds() if ttl else None})
+            return self._index.add_terms(sql, address, text, terms)
+
+        entry = await self._workers.transact(key, write)
+        if entry is not None and terms:
+            await self._index.add_vector(entry, searched)
         if time.monotonic() > self._purge_at:
             await self.purge_expired()
 
@@ -123,48 +147,64 @@ class Store:
         if not rows:
             return None
         ((data,),) = rows
-        return await _off_loop_if_large(lambda: decode(loads(data), type), len(data))
+        return await off_loop_if_large(lambda: decode(loads(data), type), len(data))
 
     @overload
     async def search(
-        self, prefix: Sequence[str] = (), *, limit: int = 100, after: Item[object] | None = None
+        self,
+        prefix: Sequence[str] = (),
+        *,
+        query: str | None = None,
+        limit: int = 100,
+        after: Item[object] | None = None,
+        nested: bool = True,
     ) -> list[Item[Json]]: ...
     @overload
     async def search(
         self,
         prefix: Sequence[str] = (),
         *,
+        query: str | None = None,
         type: type[T],
         limit: int = 100,
         after: Item[object] | None = None,
+        nested: bool = True,
     ) -> list[Item[T]]: ...
     async def search(
         self,
         prefix: Sequence[str] = (),
         *,
+        query: str | None = None,
         type: object = Any,
         limit: int = 100,
         after: Item[object] | None = None,
+        nested: bool = True,
     ) -> list[Item[Any]]:
-        """List the items in or under a namespace, in the order of their addresses.
+        """List the items in or under a namespace: the best for a query, or all in address order.
 
         Args:
             prefix: The first segments of the namespaces to list. It matches whole segments only.
+            query: What to look for. Without an embedder, only items that share a word with it are
+                returned. With one, the nearest are returned however far they are; if it fails,
+                that is logged and words alone decide. A blank query is the same as none.
             type: What to decode each value as. Without it, values are JSON data.
             limit: The most items to return.
-            after: The last item of the previous page.
+            after: The last item of the previous page, when there is no query.
+            nested: Whether to include the namespaces under `prefix`.
 
         Raises:
             CodecError: A stored value does not fit `type`.
         """
         check_positive("limit", limit)
-        start = _address(prefix, "")
-        end = start["namespace"] + _AFTER_ANY_SEGMENT
-        if after is not None:
-            last = _address(after.namespace, after.key)
-            if last["namespace"] >= start["namespace"]:
-                start = {**last, "key": last["key"] + b"\0"}
-        rows = await self._workers.query("", _SEARCH, {**start, "end": end, "limit": limit})
+        if not isinstance(query, str | None):
+            raise ConfigError(f"query is a string or None, not {builtins.type(query).__name__}.")
+        span = _span(prefix, nested=nested)
+        if not query or query.isspace():
+            rows = await self._list(span, limit, after)
+        elif after is None:
+            rows = await self._best(span, query, limit)
+        else:
+            raise ConfigError("A search with a query has no pages: raise `limit` instead.")
 
         def read_items() -> list[Item[Any]]:
             return [
@@ -173,11 +213,45 @@ class Store:
                     key.decode("utf-8", "surrogatepass"),
                     decode(loads(value), type),
                     None if expires is None else datetime.fromtimestamp(expires, UTC),
+                    score,
                 )
-                for namespace, key, value, expires in rows
+                for namespace, key, value, expires, score in rows
             ]
 
-        return await _off_loop_if_large(read_items, sum(len(row[2]) + 100 for row in rows))
+        return await off_loop_if_large(read_items, sum(len(row[2]) + 100 for row in rows))
+
+    async def reindex(self, prefix: Sequence[str] = ()) -> None:
+        """Index now what the next search of these namespaces would have to index first.
+
+        That is every value stored by an older Loom, without this embedder, or while it failed.
+        The embedder's errors pass through, and what was done by then is kept.
+        """
+        await self._index.complete(_span(prefix))
+
+    async def _list(
+        self, span: dict[str, bytes], limit: int, after: Item[object] | None
+    ) -> list[Any]:
+        first = {"namespace": span["start"], "key": b""}
+        if after is not None:
+            last = _address(after.namespace, after.key)
+            if last["namespace"] >= span["start"]:
+                first = {**last, "key": last["key"] + b"\0"}
+        return await self._workers.query("", _LIST, {**first, "end": span["end"], "limit": limit})
+
+    async def _best(self, span: dict[str, bytes], query: str, limit: int) -> list[Any]:
+        census = await self._index.census(span)
+        if census.expired or census.unindexed:
+            if census.expired:  # They would take the places of live values.
+                await self.purge_expired()
+            await self._index.add_missing_terms(span)
+            census = await self._index.census(span)
+        if not census.searchable:
+            return []
+        scores = await self._index.rank(span, census, query, limit)
+        entries = integer_rows([[entry] for entry in scores])
+        rows = await self._workers.query(repr(span), _FETCH, {"rows": entries})
+        found = {entry: row for entry, *row in rows}
+        return [(*found[entry], score) for entry, score in scores.items() if entry in found]
 
     async def delete(self, namespace: Sequence[str], key: str) -> bool:
         """Delete one value, and return whether it existed.
@@ -221,8 +295,10 @@ class Store:
         return count
 
 
-async def _off_loop_if_large(read: Callable[[], T], size: int) -> T:
-    return await anyio.to_thread.run_sync(read) if size > MAX_BYTES_ON_LOOP else read()
+def _span(prefix: Sequence[str], *, nested: bool = True) -> dict[str, bytes]:
+    """The range of encoded namespaces that start with `prefix`, or that equal it."""
+    start = _address(prefix, "")["namespace"]
+    return {"start": start, "end": start + (_AFTER_ANY_SEGMENT if nested else b"\0")}
 
 
 def _address(namespace: Sequence[str], key: str) -> dict[str, bytes]:

@@ -18,6 +18,7 @@ from loom.storage._errors import StorageError, UnavailableError
 
 MAX_BATCH = 256
 MAX_BATCH_SECONDS = 0.25
+MAX_BYTES_ON_LOOP = 100_000
 
 
 @define
@@ -87,7 +88,7 @@ class Workers:
         return cast(T, await self._submit(_Job(key, work, writes=True, one_statement=False)))
 
     async def read(self, key: str, work: Callable[[Sql], T]) -> T:
-        """Run `work`, which makes one statement and writes nothing."""
+        """Run `work`, which writes nothing. Its statements may see different moments."""
         return cast(T, await self._submit(_Job(key, work, writes=False, one_statement=True)))
 
     async def query(
@@ -155,6 +156,11 @@ class Workers:
                 for job in jobs:
                     self._run_together([job])
         return len(jobs)
+
+
+async def off_loop_if_large(work: Callable[[], T], size: int) -> T:
+    """Run `work`, in an OS thread if it costs as much as decoding many bytes."""
+    return await anyio.to_thread.run_sync(work) if size > MAX_BYTES_ON_LOOP else work()
 
 
 def _wake_callers(jobs: list[_Job]) -> None:

@@ -45,3 +45,11 @@ def raw(address):
             connection.close()
 
     return run
+
+
+@pytest.fixture
+def vector_address(address, raw):
+    """The address of a database that can take an embedder."""
+    available = "SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"
+    require("://" not in address or raw(available), "the PostgreSQL server has no pgvector")
+    return address
