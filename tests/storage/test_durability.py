@@ -1,7 +1,6 @@
-import os
-
 """The scenarios of benchmarks/durability.py, smaller."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
