@@ -3,6 +3,7 @@
 from loom.memory._conversation import Conversation
 from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
 from loom.memory._errors import ConversationFormatError, SummaryError, SummaryRefusedError
+from loom.memory._files import RequestLimits
 from loom.memory._layout import View
 from loom.memory._ledger import Ledger, LedgerEntry, Tools, reference
 from loom.memory._ledger_window import ledger_last
@@ -37,6 +38,7 @@ __all__ = [
     "Match",
     "Memory",
     "QuotingDigestWriter",
+    "RequestLimits",
     "Search",
     "Summarizer",
     "SummarizerConfig",

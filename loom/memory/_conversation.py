@@ -14,6 +14,7 @@ from loom.memory._layout import OUTDATED, View
 from loom.memory._redaction import Redactor
 from loom.memory._search import search_words
 from loom.memory._window import window_of
+from loom.memory._withholding import following_files
 from loom.message import Message
 from loom.message.history import checked_messages, exchange_start, mend
 
@@ -182,6 +183,7 @@ class Conversation:
             position for position, message in enumerate(log) if message is not messages[position]
         }
         layout = redactor.layout(self.view.layout, changed)
+        layout = following_files(layout, ((log[p], messages[p]) for p in changed))
         if not changed and layout == self.view.layout:
             return self
         return Conversation(messages, view=View(evolve(layout, changed=len(log)), OUTDATED))
@@ -190,7 +192,7 @@ class Conversation:
         """With the compaction of a copy that this log grew from, if that one has got further."""
         ours, theirs = self.view.layout, earlier.view.layout
         if theirs.cut <= ours.cut or theirs.forgotten != ours.forgotten:
-            return self
+            return self.withholding_as(earlier)
         layout = evolve(
             theirs,
             instructions=ours.instructions,
@@ -198,7 +200,27 @@ class Conversation:
             fact_sources=ours.fact_sources,
             changed=len(self.messages),
         )
-        return Conversation(self.messages, view=View(layout))
+        return Conversation(self.messages, view=View(layout)).withholding_as(self)
+
+    def withholding_as(self, other: "Conversation") -> "Conversation":
+        """This conversation, also leaving out the files that a provider refused in `other`.
+
+        The two need not share a log, since a file is known by its content.
+        """
+        ours, theirs = self.view.layout, other.view.layout
+        known = {entry.file for entry in ours.withheld if entry.reason != "room"}
+        added = tuple(
+            evolve(entry, through=ours.number(len(self.messages)) - 1)
+            for entry in theirs.withheld
+            if entry.reason != "room" and entry.file not in known
+        )
+        byte_limit = min(filter(None, [ours.byte_limit, theirs.byte_limit]), default=None)
+        if not added and byte_limit == ours.byte_limit:
+            return self
+        layout = evolve(
+            ours, withheld=ours.withheld + added, byte_limit=byte_limit, changed=len(self.messages)
+        )
+        return Conversation(self.messages, view=View(layout, OUTDATED))
 
     def to_json(self) -> str:
         """All of the conversation as JSON text, for `from_json`."""

@@ -1,6 +1,7 @@
 """What a conversation stores besides its log. The field names here are a stored format."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
 
 from attrs import evolve, field, frozen
 
@@ -8,6 +9,42 @@ from loom.codec import Json
 from loom.memory._summary import Summary
 from loom.message import Message
 from loom.message.history import instructions_end, unit_end
+
+Reason: TypeAlias = Literal["room", "suspect", "refused"]
+"""Why a file is withheld: to make room, as one of several that may be bad, or as the bad one."""
+
+
+@frozen
+class Withheld:
+    """A file that the window leaves out.
+
+    Attributes:
+        file: Its fingerprint.
+        through: The number of the last message that it is left out of.
+    """
+
+    file: str
+    reason: Reason
+    through: int
+
+
+@frozen
+class Trial:
+    """The latest guess of `Memory.recover`, which it undoes if the provider refuses that too.
+
+    Attributes:
+        at: The number that the reply will have.
+        fault: What the provider refused.
+        tried: A name for each guess so far.
+        withheld: What this guess added to the layout.
+        byte_limit: The layout's `byte_limit` before the first guess.
+    """
+
+    at: int
+    fault: Literal["file", "size"]
+    tried: tuple[str, ...]
+    withheld: tuple[Withheld, ...]
+    byte_limit: int | None
 
 
 @frozen
@@ -35,6 +72,9 @@ class Layout:
         unpinned: The positions whose pins were lifted.
         numbers: The numbers of the first messages in the log, where `forget` left gaps.
         forgotten: How many messages `forget` has dropped.
+        withheld: The files that are shown as a note, although their messages are in the window.
+        byte_limit: The most bytes of files in a request, once a provider has refused more.
+        trial: How far the search for a refused file has got.
         digest: Format version 1 kept its working notes here. They are unread, and are cleared
             by the next compaction or redaction.
     """
@@ -56,6 +96,9 @@ class Layout:
     unpinned: tuple[int, ...] = ()
     numbers: tuple[int, ...] = ()
     forgotten: int = 0
+    withheld: tuple[Withheld, ...] = ()
+    byte_limit: int | None = None
+    trial: Trial | None = None
     digest: Json = field(default=None, hash=False, repr=False)
 
     def number(self, position: int) -> int:

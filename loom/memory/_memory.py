@@ -7,17 +7,20 @@ from attrs import evolve, field, frozen
 
 from loom import tracing
 from loom.errors import ConfigError
+from loom.llm import ContextOverflowError, FileRefusedError, RequestTooLargeError, classify_error
 from loom.memory._bring_back import MATCHES_WANTED, new_request, quotation
 from loom.memory._compaction import Compaction
 from loom.memory._conversation import Conversation
 from loom.memory._digest import DigestWriter, QuotingDigestWriter
-from loom.memory._layout import LastFit, View
+from loom.memory._files import RequestLimits, shown_files, withholding, within_budget, within_limits
+from loom.memory._layout import OUTDATED, LastFit, Layout, View
 from loom.memory._ledger import Tools, reference
 from loom.memory._plan import Planner
+from loom.memory._recovery import next_guess
 from loom.memory._search import Search, WordSearch
 from loom.memory._summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
-from loom.memory._window import is_quick_to_count, window_of
+from loom.memory._window import has_files, is_quick_to_count, window_of
 from loom.message import Message, TokenCounter, User, count_tokens
 from loom.message.counting import DEFAULT_COUNTER
 from loom.stream import Compacted, emit
@@ -26,6 +29,7 @@ logger = logging.getLogger("loom.memory")
 
 _QUOTATION_SHARE = 0.2  # of the budget
 _LONGEST_QUOTATION = 2000  # tokens
+_LEAST_RELIEF = 0.1  # the share of a refused request that a compaction must free to be worth a call
 
 
 @frozen
@@ -38,6 +42,7 @@ class Memory:
         summarizer: Adds a model's summary to the digest. Its triggers also start a compaction.
         digest_writer: Writes the record of the messages that have left the window.
         search: Finds earlier messages, for `fit` and `recall`.
+        limits: The most bytes, images and pages in a request. The oldest files make room.
     """
 
     budget: int
@@ -45,6 +50,7 @@ class Memory:
     summarizer: Summarizer | None = field(default=None, kw_only=True)
     digest_writer: DigestWriter = field(default=QuotingDigestWriter(), kw_only=True)
     search: Search = field(default=WordSearch(), kw_only=True)
+    limits: RequestLimits = field(default=RequestLimits(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.budget, int) or self.budget < 1:
@@ -64,6 +70,7 @@ class Memory:
 
         Raises:
             BudgetError: if the instructions, tools, pins, facts and request alone do not fit.
+            FileTooLargeError: if a new file has more bytes than any request may.
         """
         fitted = await self._measured_aside(conversation, tools, instructions)
         if _tokens(fitted) > self.budget:
@@ -81,6 +88,66 @@ class Memory:
         """`conversation` compacted now, whatever its size. It takes and raises what `fit` does."""
         measured = await self._measured_aside(conversation, tools, instructions)
         return await self._compact(measured, tools)
+
+    async def recover(
+        self,
+        conversation: Conversation,
+        error: Exception,
+        *,
+        tools: Tools = (),
+        instructions: str | None = None,
+    ) -> Conversation:
+        """`conversation` with a window to send in place of the one that failed with `error`.
+
+        After a refused file or size, it leaves files out and tells the model. After a context
+        overflow, it compacts to half the room. If the new window fails too, call it again with the
+        conversation that it returned. That always ends, and keeps only the guess that worked.
+
+        Args:
+            conversation: What `fit` or `recover` returned.
+            error: From one of Loom's clients, or from a provider's SDK.
+            tools: As for `fit`.
+            instructions: As for `fit`.
+
+        Raises:
+            Exception: `error` itself, if it is of another kind or nothing is left to give up.
+        """
+        cause = classify_error(error)
+        if not isinstance(cause, FileRefusedError | RequestTooLargeError | ContextOverflowError):
+            raise error
+        refused = await self._measured_aside(conversation, tools, instructions)
+        log, guess = refused.messages, None
+        if not isinstance(cause, ContextOverflowError):
+            guess = await to_thread.run_sync(next_guess, log, refused.view.layout, cause)
+        if guess is None and not isinstance(cause, FileRefusedError):
+            if smaller := await self._halved(refused, tools):
+                return smaller
+            guess = await to_thread.run_sync(self._without_dearest_files, refused)
+        if guess is None:
+            raise error
+        logger.warning("The provider refused a request, so files are left out of it: %s", error)
+        retry = Conversation(log, view=View(guess, OUTDATED))
+        retry = await self._measured_aside(retry, tools, instructions)
+        return retry if _tokens(retry) <= self.budget else await self._compact(retry, tools)
+
+    async def _halved(self, refused: Conversation, tools: Tools) -> Conversation | None:
+        """`refused` compacted into half the room that it took, or None if that gains too little."""
+        instructions, before = refused.view.layout.instructions, _last_fit(refused).tokens
+        least = await to_thread.run_sync(
+            lambda: self.least(refused, tools=tools, instructions=instructions)
+        )
+        if before - least < before * _LEAST_RELIEF:
+            return None
+        budget = least + (min(before, self.budget) - least) // 2
+        smaller = await evolve(self, budget=max(budget, 1))._compact(refused, tools)
+        return smaller if _last_fit(smaller).tokens < before else None
+
+    def _without_dearest_files(self, refused: Conversation) -> Layout | None:
+        """The layout less the dearer half of its files, or None if it shows none."""
+        log, layout = refused.messages, refused.view.layout
+        files = sorted(shown_files(log, layout), key=lambda file: file.tokens(self.token_counter))
+        going = [file.withheld("room") for file in files[len(files) // 2 :]]
+        return withholding(log, layout, going) if going else None
 
     async def recall(
         self, conversation: Conversation, query: str, *, limit: int = 10
@@ -107,11 +174,16 @@ class Memory:
     def least(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
     ) -> int:
-        """The tokens that no compaction can free. It raises the BudgetError that `fit` would."""
+        """The tokens that no compaction can free. It raises what `fit` would.
+
+        It reads new files to price them, so call it in a worker thread if there are any.
+        """
         layout = evolve(_checked(conversation).view.layout, instructions=instructions or None)
         schemas = count_tokens(schema_message(tools), self.token_counter)
-        planner = Planner(conversation.messages, layout, self.token_counter)
-        return planner.fixed_tokens(self.budget, schemas)
+        log = conversation.messages
+        layout = within_limits(log, layout, self.limits, 0)
+        layout = within_budget(log, layout, self.token_counter, self.budget, schemas)
+        return Planner(log, layout, self.token_counter).fixed_tokens(self.budget, schemas)
 
     def _measured(
         self, conversation: Conversation, tools: Tools, instructions: str | None
@@ -128,6 +200,11 @@ class Memory:
             layout = evolve(layout, instructions=instructions or None)
         counter = self.token_counter
         tokens = window_of(log, layout).tokens(counter) + count_tokens(schemas, counter)
+        if _may_show_new_files(conversation):
+            unlimited, layout = layout, within_limits(log, layout, self.limits, tokens)
+            if layout is not unlimited:
+                outdated = True
+                tokens = window_of(log, layout).tokens(counter) + count_tokens(schemas, counter)
         excess = 0 if outdated else correction(conversation, tokens, self.budget)
         view = View(layout, LastFit(frame, len(log), tokens, excess))
         unchanged = layout is conversation.view.layout and view.last_fit == last
@@ -146,6 +223,7 @@ class Memory:
     async def _compact(
         self, conversation: Conversation, tools: Tools, *, triggered: bool = False
     ) -> Conversation:
+        conversation = await to_thread.run_sync(self._affordable, conversation, tools)
         before = conversation.view.layout
         compaction = Compaction(
             conversation=conversation,
@@ -174,6 +252,15 @@ class Memory:
             )
         )
         return compacted
+
+    def _affordable(self, measured: Conversation, tools: Tools) -> Conversation:
+        """`measured`, less any old files that no compaction could make room for."""
+        log, before = measured.messages, measured.view.layout
+        schemas = count_tokens(schema_message(tools), self.token_counter)
+        layout = within_budget(log, before, self.token_counter, self.budget, schemas)
+        if layout is before:
+            return measured
+        return self._measured(Conversation(log, view=View(layout)), tools, before.instructions)
 
     def _summarizer(self) -> Summarizer | None:
         """The summarizer, following this budget unless it has a limit of its own."""
@@ -207,6 +294,12 @@ def _checked(conversation: Conversation) -> Conversation:
     if not isinstance(conversation, Conversation):
         raise ConfigError("Memory works on a Conversation: wrap the messages in one.")
     return conversation
+
+
+def _may_show_new_files(conversation: Conversation) -> bool:
+    """Whether the window may hold files that have not been checked against the limits."""
+    last = conversation.view.last_fit
+    return last is None or not last.length or has_files(conversation.messages[last.length :])
 
 
 def _last_fit(measured: Conversation) -> LastFit:

@@ -7,7 +7,8 @@ from attrs import evolve, frozen
 from loom.memory._layout import Layout
 from loom.memory._ledger import reference
 from loom.memory._records import split_json
-from loom.memory._window import compacted_results, digest_message, show_exchange
+from loom.memory._window import compacted_results, digest_message, has_files, show_exchange
+from loom.memory._withholding import without_withheld
 from loom.message import (
     Assistant,
     BudgetError,
@@ -22,6 +23,7 @@ from loom.message.clip import clip_together
 from loom.message.history import is_empty, is_request
 
 _UNSEEN_SHARE = 0.5  # of the room; above it, what the model has yet to see is clipped
+_UNSEEN_FILES_SHARE = 0.9  # A file cannot be cut, only left out, so it gets more.
 
 
 @frozen
@@ -59,7 +61,7 @@ class Planner:
         exchanges = layout.exchanges(log)
         pins, request = self._pins(exchanges), self._request(exchanges)
         instructions = [
-            *log[: layout.first(log)],
+            *(without_withheld(layout, p, log[p]) for p in range(layout.first(log))),
             *map(System, filter(None, [layout.instructions])),
         ]
         sizes = {
@@ -73,6 +75,12 @@ class Planner:
             advice = "Raise the budget, shorten the request, or lift pins with Conversation.unpin."
             raise BudgetError(budget, sizes, advice)
         return sum(sizes.values())
+
+    def held_positions(self) -> set[int]:
+        """The positions of the instructions, the pins and the request."""
+        exchanges = self.layout.exchanges(self.log)
+        held = self._pins(exchanges) | self._request(exchanges)
+        return {*range(self.layout.first(self.log)), *_positions(held)}
 
     def plan(self, room: int, *, tail: int, digest: int, earliest: int = 0) -> Plan:
         """Settle what stays verbatim in `room` tokens.
@@ -168,6 +176,9 @@ class Planner:
 
         If even their clip marks are too large, the oldest are given up.
         """
+        with_files = has_files(self.log[position] for position in _positions(exchanges))
+        if with_files and self._size(exchanges) <= room * _UNSEEN_FILES_SHARE:
+            return set(exchanges), {}
         while exchanges:
             for tokens in (int(room * _UNSEEN_SHARE), room):
                 clipped = self._clipped(exchanges, tokens)
@@ -184,11 +195,15 @@ class Planner:
         positions = _positions(exchanges)
         messages = [m for e in exchanges for m in compacted_results(self.log[e.start : e.stop])]
         references = [reference(self.layout.number(position)) for position in positions]
-        mending = max(size - count_tokens(messages, self.counter), 0)
         tabled = [
             message if message is self.log[position] else _as_records(message)
             for position, message in zip(positions, messages, strict=True)
         ]
+        for index, position in enumerate(positions):
+            shown = without_withheld(self.layout, position, messages[index])
+            if shown is not messages[index]:
+                messages[index] = tabled[index] = shown
+        mending = max(size - count_tokens(messages, self.counter), 0)
         for _ in range(3):  # A late result grows when it is quoted, so a clip may need a margin.
             fitted = clip_together(tabled, tokens - mending, self.counter, references=references)
             if fitted is None:

@@ -13,10 +13,13 @@ from anyio import to_thread
 from loom.memory._conversation import Conversation
 from loom.memory._ledger import reference
 from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
+from loom.memory._recalled_files import RecalledFiles, recalled_files
+from loom.memory._window import has_files
 from loom.message import (
     Assistant,
     Block,
-    Document,
+    BudgetError,
+    FileTooLargeError,
     Media,
     Message,
     Opaque,
@@ -38,6 +41,8 @@ RECALL_DESCRIPTION = (
 )
 """The description to give a model for a `recall` tool of your own."""
 
+_NO_SUCH_PAGE = "There is no page"
+_FILES_SHARE = 0.85  # of the room; a compaction would clip a result with much more
 _MATCHES = 12
 _CANDIDATES = 4 * _MATCHES  # Earlier searches are among them, and are then left out.
 _LEAST_PAGE_TOKENS = 50
@@ -68,23 +73,37 @@ async def recall_blocks(
 ) -> tuple[Block, ...]:
     """As `recall_page`, but with `memory`'s search, and without holding up the event loop.
 
-    The first page of a reference is followed by that message's images, recordings and documents.
-    They are not counted in `tokens`.
+    The pages of a reference are followed by that message's images, recordings and documents, as
+    many on each as `memory`'s budget has room for. They are not counted in `tokens`.
     """
     found = await memory.find(conversation, query, limit=_CANDIDATES)
     text = await to_thread.run_sync(_answer, conversation, found, query, page, tokens)
     named = conversation.referenced(query)
-    if not named or page != 1:
+    if not named or not has_files([named[0][1]]):
         return (Text(text),)
-    _, message = named[0]
-    return (Text(text), *filter(_is_more_than_text, message.content))
+    files = await to_thread.run_sync(_files_of, memory, conversation, named[0], tokens)
+    is_file_page = 1 <= page <= len(files.groups)
+    lines, group = [text], files.groups[page - 1] if is_file_page else ()
+    if is_file_page and text.startswith(_NO_SUCH_PAGE):
+        lines = [f"[More files of {reference(named[0][0])}.]"]
+    if page == 1 or (is_file_page and not group):
+        lines += files.remarks
+    if is_file_page and page < len(files.groups):
+        lines.append(f"[Ask for page {page + 1} to see more of its files.]")
+    return (Text("\n".join(lines)), *group)
 
 
-def _is_more_than_text(block: Block) -> bool:
-    """Whether this is a file that the pages can only name."""
-    if isinstance(block, Document):
-        return block.plain_text is None
-    return isinstance(block, Media)
+def _files_of(
+    memory: "Memory", conversation: Conversation, named: Numbered, page_tokens: int
+) -> RecalledFiles:
+    layout, (number, message) = conversation.view.layout, named
+    try:
+        room = memory.budget - memory.least(conversation, instructions=layout.instructions)
+    except (BudgetError, FileTooLargeError):
+        room = 0
+    room = int(room * _FILES_SHARE) - min(page_tokens, room // 10)
+    position = layout.position(number) or 0
+    return recalled_files(layout, position, message, memory.token_counter, room)
 
 
 def _answer(
@@ -186,7 +205,7 @@ def _page(text: str, page: int, tokens: int) -> str:
     """One page of `text`, which holds labels and quoted lines."""
     ends = list(_page_ends(text, max(tokens, _LEAST_PAGE_TOKENS)))
     if not 1 <= page <= len(ends):
-        return f"There is no page {page}. The pages are 1 to {len(ends)}."
+        return f"{_NO_SUCH_PAGE} {page}. The pages are 1 to {len(ends)}."
     if len(ends) == 1:
         return text
     start = ends[page - 2] if page > 1 else 0

@@ -1,6 +1,6 @@
 """The window: the messages to send, as a pure function of a log and a layout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from threading import Lock
 from weakref import WeakKeyDictionary
 
@@ -13,9 +13,11 @@ from loom.memory._ledger import reference
 from loom.memory._quotes import quoted
 from loom.memory._records import names_a_file, without_spaces
 from loom.memory._summary import Summary
+from loom.memory._withholding import without_withheld
 from loom.message import (
     ApproximateCounter,
     Assistant,
+    Media,
     Message,
     System,
     Text,
@@ -105,14 +107,23 @@ def is_quick_to_count(
     start = window.resume if window and window.counted else layout.cut
     if len(log) - start > _QUICK_MESSAGES:
         return False
+    earlier = () if window and window.counted else (*range(layout.first(log)), *layout.kept)
+    if has_files(log[start:]) or has_files(log[position] for position in earlier):
+        return False
     size = sum(len(full_text(message)) for message in log[start:])
     return size + (0 if window else len(layout.shown)) <= _QUICK_CHARACTERS
+
+
+def has_files(messages: Iterable[Message]) -> bool:
+    """Whether any of the messages holds an image, a recording or a document."""
+    return any(isinstance(block, Media) for message in messages for block in message.content)
 
 
 def build_window(log: Sequence[Message], layout: Layout) -> Window:
     """The instructions, the digest, the exchanges that were kept, then all from the cut on."""
     first = layout.first(log)
-    head = [*([System(layout.instructions)] if layout.instructions else ()), *log[:first]]
+    head: list[Message] = [System(layout.instructions)] if layout.instructions else []
+    head += (without_withheld(layout, position, log[position]) for position in range(first))
     head += digest_message(layout)
     for exchange in layout.kept_exchanges(log):
         head += show_exchange(log, layout, exchange)
@@ -166,6 +177,8 @@ def show_exchange(
         messages = [
             after_changed_prefix(clipped.get(p, m)) for p, m in zip(exchange, messages, strict=True)
         ]
+    if layout.withheld:
+        messages = [without_withheld(layout, p, m) for p, m in zip(exchange, messages, strict=True)]
     shown, late, _ = mend(messages, live=live)
     if late:
         # Moving a late result back to its call would change the window's start, so it is a note.

@@ -2,11 +2,13 @@
 
 from loom.message._errors import (
     BudgetError,
+    FileTooLargeError,
     InvalidHistoryError,
     Problem,
     VocabularyError,
     WireFormatError,
 )
+from loom.message._files import FileFacts, file_facts
 from loom.message._messages import (
     Assistant,
     Audio,
@@ -46,6 +48,8 @@ __all__ = [
     "Block",
     "BudgetError",
     "Document",
+    "FileFacts",
+    "FileTooLargeError",
     "Image",
     "InvalidHistoryError",
     "Media",
@@ -72,6 +76,7 @@ __all__ = [
     "WireFormatError",
     "allows_thinking_budget",
     "count_tokens",
+    "file_facts",
     "from_anthropic",
     "from_gemini",
     "from_openai",

@@ -50,6 +50,10 @@ class BudgetError(LoomError):
         )
 
 
+class FileTooLargeError(LoomError):
+    """A file has more bytes than any request may hold."""
+
+
 class WireFormatError(LoomError, ValueError):
     """A converter was given data that is not in its provider's format."""
 

@@ -63,9 +63,10 @@ class Media:
         data: The file's content, in base64.
         media_type: Such as "image/png". When it is None, the converters guess.
         name: The file's name.
+        tokens: What your model charges for the file, in place of Loom's estimate.
 
     Raises:
-        ConfigError: if neither `url` nor `data` is given.
+        ConfigError: if neither `url` nor `data` is given, or `tokens` is no whole number.
     """
 
     url: str | None = None
@@ -73,10 +74,13 @@ class Media:
     media_type: str | None = None
     name: str | None = None
     native: Native | None = None
+    tokens: int | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.url is None and self.data is None and self.native is None:
             raise ConfigError(f"{type(self).__name__} needs a url or base64 data.")
+        if self.tokens is not None and (not isinstance(self.tokens, int) or self.tokens < 1):
+            raise ConfigError(f"A file's tokens are a positive whole number, not {self.tokens!r}.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({brief(self.name or self.url or self.media_type or '')})"

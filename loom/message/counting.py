@@ -12,11 +12,10 @@ from attrs import frozen
 
 from loom.errors import ConfigError
 from loom.message._errors import VocabularyError
+from loom.message._files import LARGEST_IMAGE_TOKENS, file_tokens
 from loom.message._messages import (
-    Audio,
     Block,
     Document,
-    Image,
     Message,
     Opaque,
     Text,
@@ -43,7 +42,6 @@ TokenCounter: TypeAlias = Callable[[Message], int]
 """A function that gives the size of one message. Budgets are in the same unit."""
 
 _FRAMING_TOKENS = 3  # What a provider puts around each message and each call.
-_FILE_TOKENS = {Image: 1600, Audio: 2000, Document: 3000}
 # A data URL, or the base64 of a PNG, JPEG, GIF, WebP, WAV or PDF file.
 _EMBEDDED_FILE = re.compile(r'(?:;base64,|"(?:iVBOR|/9j/|R0lGO|UklGR|JVBER))[\w+/=-]{2000,}')
 # tiktoken's splitter overflows its stack on about a million blanks in a row.
@@ -137,10 +135,12 @@ def _block_tokens(block: Block, count_text: Callable[[str], int]) -> int:
         return max(count_text(block.text), len(block.signature or "") // 4)
     if isinstance(block, Opaque):
         rest, files = _EMBEDDED_FILE.subn("", compact_json(block.data))
-        return count_text(rest) + files * _FILE_TOKENS[Image]
+        return count_text(rest) + files * LARGEST_IMAGE_TOKENS
+    if block.tokens is not None:
+        return block.tokens
     if isinstance(block, Document) and (text := block.plain_text) is not None:
         return count_text(text)
-    return _FILE_TOKENS[type(block)]
+    return file_tokens(block)
 
 
 _CHUNK_BYTES = 1 << 16  # A large text is read in chunks, to bound the memory that it takes.

@@ -141,7 +141,7 @@ async def test_a_forgotten_message_is_said_to_be_gone():
 
 async def test_a_reference_gives_the_files_themselves_once():
     conversation = Conversation([User([Text(prose(900)), LEASE, PHOTO, text_file("plain")])])
-    memory = Memory(2000)
+    memory = Memory(32_000)
     first = await recall_blocks(memory, conversation, "m0", tokens=300)
     assert first == (Text(recall_page(conversation, "m0", tokens=300)), LEASE, PHOTO)
     assert len(await recall_blocks(memory, conversation, "m0", 2, tokens=300)) == 1
