@@ -21,6 +21,7 @@ from loom.llm._errors import (
     TransportError,
 )
 from loom.llm._failures import classify_error, classify_response
+from loom.llm._fallback import Fallback
 from loom.llm._gemini import Gemini
 from loom.llm._model import Model, ModelCall, call_model, observing_calls
 from loom.llm._ollama import Ollama
@@ -38,6 +39,7 @@ __all__ = [
     "Embedder",
     "EmbeddingError",
     "FailedGenerationError",
+    "Fallback",
     "FileRefusedError",
     "Gemini",
     "InvalidRequestError",

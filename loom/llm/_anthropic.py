@@ -7,10 +7,11 @@ from typing import Literal, Unpack
 from loom.errors import ConfigError
 from loom.llm._client import CONTINUE, Assembly, Client, Options, Settings, without_empty
 from loom.llm._errors import InvalidRequestError
+from loom.llm._thinking import claude_thinking
 from loom.message import Assistant, Message, Opaque, StopReason, System, ToolSpec, User
 from loom.message.thinking import after_changed_prefix
 from loom.stream import TextDelta, ThinkingDelta
-from loom.wire import Wire
+from loom.wire import Wire, json_copy
 from loom.wire.anthropic import (
     allows_thinking_budget,
     from_anthropic,
@@ -99,7 +100,8 @@ class Anthropic(Client):
         super().__init__(model, **options)
 
     def _check(self, settings: Settings) -> None:
-        budget = settings.thinking if isinstance(settings.thinking, int) else 0
+        self._thinking = claude_thinking(self.name, settings.thinking, settings.max_tokens)
+        budget = self._thinking.get("thinking", {}).get("budget_tokens", 0)
         self._max_tokens = settings.max_tokens or _REPLY_TOKENS + budget
         if self._max_tokens <= budget:
             raise ConfigError(f"max_tokens includes thinking, so it must be more than {budget}.")
@@ -132,14 +134,6 @@ class Anthropic(Client):
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
     ) -> Wire:
         settings = self._settings
-        thinking: Wire = {}
-        if settings.thinking in ("none", 0):
-            thinking = {"thinking": {"type": "disabled"}}
-        elif isinstance(settings.thinking, int):
-            thinking = {"thinking": {"type": "enabled", "budget_tokens": settings.thinking}}
-        elif settings.thinking:
-            effort = {"effort": settings.thinking}
-            thinking = {"thinking": {"type": "adaptive"}, "output_config": effort}
         own_tools = [write_tool(tool) for tool in tools]
         all_tools = [*own_tools, *((settings.extra or {}).get("tools") or ())]
         return to_anthropic_blocks(messages, all_tools) | without_empty(
@@ -150,7 +144,7 @@ class Anthropic(Client):
             top_p=settings.top_p,
             stop_sequences=settings.stop,
             stream=stream,
-            **thinking,
+            **json_copy(self._thinking),
         )
 
     def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
@@ -174,13 +168,17 @@ class Anthropic(Client):
         response = {
             "type": "message",
             "role": "assistant",
-            "content": [] if reason == "schema_enforcement_failed" else content,
+            "content": content,
             "stop_reason": reason,
             "usage": body.get("usage"),
+            "model": body.get("model"),
         }
         [reply] = from_anthropic([response], after=messages, tools=request.get("tools", ()))
         assert isinstance(reply, Assistant)
         return reply
+
+    def _stop_word(self, body: Wire) -> object:
+        return body.get("stop_reason")
 
 
 def _ending_with_user(messages: Sequence[Message]) -> Sequence[Message]:

@@ -19,8 +19,9 @@ from loom.llm._errors import (
     MissingKeyError,
     ModelError,
 )
-from loom.llm._failures import find_refused_file
-from loom.llm._model import reported
+from loom.llm._failures import check_generation, find_refused_file
+from loom.llm._model import check_with_observers, discarding_on_failure, reported, tell_observers
+from loom.llm._thinking import check_can_stop_thinking
 from loom.message import Assistant, Message, Text, Thinking, ToolSpec
 from loom.message.history import checked_messages
 from loom.stream import TextDelta, ThinkingDelta, emit, wants_text
@@ -59,7 +60,8 @@ class Options(TypedDict, total=False):
     Attributes:
         api_key: The key. By default it comes from the provider's environment variable.
         base_url: The address of the server.
-        client: The httpx client to send with. The caller closes it.
+        client: The httpx client to send with. The caller closes it. By default Loom keeps its own
+            connections open until the event loop ends.
         max_tokens: The limit on the reply's length.
         stop: Texts at which the model stops.
         thinking: An effort such as "low" or "none", or for some providers a number of tokens.
@@ -135,6 +137,10 @@ class Assembly(ABC):
             self._pieces[slot] = (target, [target.get(key) or ""])
         self._pieces[slot][1].append(piece)
 
+    def pieces(self, target: Wire, key: str) -> list[str]:
+        """Give what `extend` has collected for `target[key]`."""
+        return self._pieces.get((id(target), key), (target, []))[1]
+
     def join(self) -> None:
         """Write the texts that `extend` has collected."""
         for (_, key), (target, pieces) in self._pieces.items():
@@ -145,7 +151,12 @@ class Client(ABC):
     """A model behind an HTTP API. `connect` makes one from a name.
 
     It takes the model's name and the keywords of `Options`. A provider's class sets the class
-    variables below, and writes `_path`, `_request` and `_reply`.
+    variables below, and writes `_path`, `_request`, `_reply` and `_stop_word`.
+
+    Attributes:
+        name: The model's name.
+        provider: Who serves it, judged by the address, or else whose API it speaks.
+        server: The host and the port.
 
     Raises:
         MissingKeyError: if the server needs a key and none is given or in the environment.
@@ -153,6 +164,7 @@ class Client(ABC):
     """
 
     provider: str
+    server: tuple[str, int]
     _default_url: ClassVar[str]
     _url_variable: ClassVar[str]  # The environment variable that overrides the address.
     _key_variables: ClassVar[tuple[str, ...]]
@@ -195,6 +207,7 @@ class Client(ABC):
             if not (value.isascii() and value.isprintable()):
                 raise ConfigError(f"The key or value for the {name} header is not plain ASCII.")
         self._settings = Settings(**given)
+        check_can_stop_thinking(model, self._settings.thinking)
         self._check(self._settings)
         # httpx is slow to import. It loads here, so that a program with no client never pays for
         # it, and a first call does not stall the event loop.
@@ -238,15 +251,34 @@ class Client(ABC):
     async def _invoke(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Assistant:
         stream = self._streams()
         request = self._body(messages, tools, stream)
-        assembly = self._assembly()
+
+        async def attempt() -> Assistant:
+            check_with_observers()
+            async with discarding_on_failure(self.name):
+                return await self._generate(self._path(stream), request, messages, tools)
+
         try:
-            body = await self._send(self._path(stream), request, assembly)
+            return await self._transport.retrying(attempt)
         except FileRefusedError as error:
             error.file = find_refused_file(error, request, messages)
             raise
+
+    async def _generate(
+        self, path: str, request: Wire, messages: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> Assistant:
+        """Make one attempt at a reply."""
+        assembly = self._assembly()
+        body = await self._send_once(path, request, assembly)
         with self._reading():
             reply = self._reply(body, messages, request)
-        reply = evolve(reply, model=reply.model or self.name)
+            reason = self._stop_word(body) or ""
+        reply = reply if reply.model else evolve(reply, model=self.name)
+        try:
+            await self._check_prompt_was_read(reply, messages, tools)
+            check_generation(reply, str(reason), source=repr(self))
+        except ModelError:
+            tell_observers(self, reply)  # It is billed all the same.
+            raise
         if not assembly.deltas and wants_text():  # An unstreamed reply is shown in one piece.
             for block in reply.content:
                 if isinstance(block, Text | Thinking) and block.text:
@@ -255,15 +287,22 @@ class Client(ABC):
                     )
         return reply
 
+    async def _check_prompt_was_read(
+        self, reply: Assistant, messages: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> None:
+        """Raise ContextOverflowError if the server cut the prompt without saying so."""
+        return
+
     def _body(self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool) -> Wire:
         return _merged(
             self._request(messages, tools, stream), json_copy(self._settings.extra or {})
         )
 
-    async def _send(self, path: str, body: Wire | None, assembly: Assembly | None = None) -> Wire:
-        """POST `body`, or GET if it is None, and return the reply, streamed or not."""
-        parts = assembly or self._assembly()
+    async def _send(self, path: str, body: Wire | None) -> Wire:
+        """POST `body`, or GET if it is None, with retries, and return the answer."""
+        return await self._transport.retrying(lambda: self._send_once(path, body, self._assembly()))
 
+    async def _send_once(self, path: str, body: Wire | None, parts: Assembly) -> Wire:
         async def listener(event: Wire) -> None:
             seen = len(parts.deltas)
             with self._reading():
@@ -296,10 +335,12 @@ class Client(ABC):
             self._hide_secrets(error)
             raise
         except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise BrokenReplyError(
+            broken = BrokenReplyError(
                 f"{self!r} sent a reply that is not in its API's form ({error!r}). "
                 "Check base_url, and that the client suits the server."
-            ) from error
+            )
+            broken.should_retry = False
+            raise broken from error
 
     def _hide_secrets(self, error: ModelError) -> None:
         for secret in self._secrets:  # Some servers quote the key that they refuse.
@@ -355,6 +396,10 @@ class Client(ABC):
     @abstractmethod
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         """Read `body`, the server's answer to `request`."""
+
+    @abstractmethod
+    def _stop_word(self, body: Wire) -> object:
+        """Give the provider's own word for why the reply in `body` ended."""
 
 
 def _provider_at(host: str) -> str | None:

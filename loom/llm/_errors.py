@@ -5,7 +5,16 @@ from loom.message import Media
 
 
 class ModelError(LoomError):
-    """A call failed. `status` and `code` are the provider's, and `retry_after` is in seconds."""
+    """A call to a model failed.
+
+    Attributes:
+        status: The HTTP status.
+        code: The provider's name for the error.
+        retry_after: The seconds that the provider asked to wait.
+        should_retry: Whether another attempt could help, if more is known than the class says.
+    """
+
+    should_retry: bool | None = None
 
     def __init__(
         self,

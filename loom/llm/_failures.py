@@ -18,8 +18,9 @@ from loom.llm._errors import (
     RequestTooLargeError,
     ServerError,
 )
-from loom.message import Audio, Document, Image, Media, Message
+from loom.message import Assistant, Audio, Block, Document, Image, Media, Message, StopReason, Text
 from loom.wire import Wire
+from loom.wire.openai_chat import is_reasoning
 
 _LONGEST_TEXT = 4000  # Characters that are read of an error. Some quote the whole request.
 
@@ -56,7 +57,8 @@ _REFUSED_FILE = _any_of(
     rf"(not|unable to|failed to|n't) (process|decode|load|read|download|fetch)[\w ]{{0,20}}{_FILE}",
     rf"\b{_FILE}s?\b[\w ]{{0,30}}(exceed|too (large|small|big)|not (a )?valid|not supported)",
     rf"(not|n't) support [\w ]{{0,10}}{_FILE}|support image input|valid image|image_parse_error",
-    r"\.(image|document|pdf)\.source|image_url|file_data|inline_?data|input_audio",
+    r"\.(image|document|pdf)\.source|[.`]image_url|image_url is only|file_data|inline_?data",
+    r"file you uploaded is|\.input_audio",
     r"pdf pages|document has no pages|password.protected|(error|timeout) while downloading",
     r"image does not match|input image may contain|at most \d+ image|not a multimodal model",
 )
@@ -68,6 +70,12 @@ _QUOTA = _any_of(
     r"reached your specified [\w ]{0,20}usage limits|PerDay|used all available credits",
 )
 _BAD_KEY = _any_of(r"API_KEY_INVALID|API key not valid|API key expired")
+# Stop reasons. A reply that ends for one of them is no answer, whatever text it has.
+_FILLED_CONTEXT = _any_of(r"model_context_window_exceeded|model_length")
+_GAVE_UP = _any_of(
+    r"malformed|missing_thought_signature|unexpected_tool_call|too_many_tool_calls|^other$",
+    r"insufficient_system_resource|schema_enforcement_failed|error|abort|cancel",
+)
 _RETRY_DELAY = re.compile(r'"retryDelay": "(\d+(?:\.\d+)?)s"')
 # Such as messages.0.content.1.image, input[2].content[0] or contents[1].parts[0].
 _POSITION = re.compile(
@@ -145,6 +153,30 @@ def classify_error(error: BaseException) -> ModelError | None:
         if _OVERFLOW.search(f"{type(cause).__name__} {str(cause)[:_LONGEST_TEXT]}"):
             return ContextOverflowError(str(cause))
     return None
+
+
+def check_generation(reply: Assistant, reason: str, *, source: str) -> None:
+    """Raise the error for a reply that came with a status of 200 and is no answer.
+
+    `reason` is the provider's own word for why it stopped.
+    """
+    if reason == "queued":  # The caller asked OpenAI for a background job. A retry starts another.
+        return
+    if _FILLED_CONTEXT.search(reason):
+        raise ContextOverflowError(
+            f"{source} filled its context window before the end of its reply.", code=reason
+        )
+    if _GAVE_UP.search(reason):
+        raise FailedGenerationError(f"{source} gave up on its reply ({reason}).", code=reason)
+    explains_itself = (StopReason.MAX_TOKENS, StopReason.REFUSAL, StopReason.PAUSE)
+    if reply.stop_reason not in explains_itself and not any(map(_says_something, reply.content)):
+        raise FailedGenerationError(
+            f"{source} gave an empty reply ({reason or 'no stop reason'}).", code=reason or None
+        )
+
+
+def _says_something(block: Block) -> bool:
+    return bool(block.text.strip()) if isinstance(block, Text) else not is_reasoning(block)
 
 
 def find_refused_file(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from loom.llm._client import CONTINUE, Assembly, Client, Settings, without_empty
+from loom.llm._thinking import gemini_thinking
 from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import Wire
@@ -24,8 +25,9 @@ class _GeminiAssembly(Assembly):
     def add(self, event: Wire) -> None:
         if "promptTokenCount" in (event.get("usageMetadata") or ()):
             self._body["usageMetadata"] = event["usageMetadata"]
-        if event.get("promptFeedback"):
-            self._body["promptFeedback"] = event["promptFeedback"]
+        for key in ("promptFeedback", "modelVersion"):
+            if event.get(key):
+                self._body[key] = event[key]
         for candidate in event.get("candidates") or ():
             if not candidate.get("index"):
                 self._reason = candidate.get("finishReason") or self._reason
@@ -64,7 +66,7 @@ class Gemini(Client):
     _assembly = _GeminiAssembly
 
     def _check(self, settings: Settings) -> None:
-        """Both a budget and an effort are fine."""
+        self._thinking = gemini_thinking(self.name, settings.thinking)
 
     def _address(self, url: str) -> str:
         return url if re.search(r"/v1\w*(/|$)", url) else url.rstrip("/") + "/v1beta"
@@ -88,12 +90,6 @@ class Gemini(Client):
             body["contents"].append({"role": "user", "parts": [{"text": CONTINUE}]})
         if not re.search(r"gemini-[12]\.", self.name):
             sign_calls(body["contents"])
-        thinking: Wire = {}
-        if settings.thinking in ("none", 0):
-            thinking = {"thinkingBudget": 0}
-        elif settings.thinking:
-            key = "thinkingBudget" if isinstance(settings.thinking, int) else "thinkingLevel"
-            thinking = {key: settings.thinking, "includeThoughts": True}
         declarations = [
             without_empty(
                 name=tool.name,
@@ -109,7 +105,7 @@ class Gemini(Client):
                 temperature=settings.temperature,
                 topP=settings.top_p,
                 stopSequences=settings.stop,
-                thinkingConfig=thinking,
+                thinkingConfig=dict(self._thinking),
             ),
         )
 
@@ -122,3 +118,6 @@ class Gemini(Client):
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         return read_response(body, id_stem=f"call_{os.urandom(6).hex()}")
+
+    def _stop_word(self, body: Wire) -> object:
+        return (body.get("candidates") or [{}])[0].get("finishReason")

@@ -1,7 +1,7 @@
 """What Loom needs of a model, and how a call to one is reported."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -9,7 +9,18 @@ from attrs import define, frozen
 
 from loom import tracing
 from loom.message import Assistant, Message, ToolSpec, Usage
-from loom.stream import ModelFinished, ModelStarted, emit
+from loom.stream import (
+    Event,
+    ModelFinished,
+    ModelStarted,
+    ReplyDiscarded,
+    TextDelta,
+    ThinkingDelta,
+    current_writer,
+    emit,
+    wants_text,
+    writing_to,
+)
 
 
 class Model(Protocol):
@@ -97,8 +108,30 @@ async def reported(model: Model, call: Callable[[], Awaitable[Assistant]]) -> As
     """Report a client's call. Inside `call_model` it needs no events or span of its own."""
     if _open_call.get() is None:
         return await _announced(model, call)
-    check_with_observers()
     return await _counted(model, call)
+
+
+@asynccontextmanager
+async def discarding_on_failure(name: str) -> AsyncIterator[None]:
+    """Emit `ReplyDiscarded` if the block fails after the listener has seen part of a reply."""
+    outer, has_shown = current_writer(), False
+    if outer is None or not wants_text():
+        yield
+        return
+
+    async def write(event: Event) -> None:
+        nonlocal has_shown
+        if isinstance(event, TextDelta | ThinkingDelta | ReplyDiscarded):
+            has_shown = not isinstance(event, ReplyDiscarded)
+        await outer(event)
+
+    try:
+        with writing_to(write):
+            yield
+    except Exception:
+        if has_shown:
+            await outer(ReplyDiscarded(name))
+        raise
 
 
 def check_with_observers() -> None:
@@ -147,7 +180,8 @@ async def _announced(model: Model, call: Callable[[], Awaitable[Assistant]]) -> 
     name = name_of(model)
     await emit(ModelStarted(name))
     with tracing.span(f"chat {name}", _request_attributes(model), client=True) as attributes:
-        reply = await _counted(model, call)
+        async with discarding_on_failure(name):
+            reply = await _counted(model, call)
         attributes |= _reply_attributes(reply)
     usage = reply.usage
     await emit(

@@ -49,13 +49,14 @@ class Ollama(OpenAIChat):
     def _path(self, stream: bool) -> str:
         return "/v1/chat/completions"
 
-    async def _invoke(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Assistant:
-        reply = await super()._invoke(messages, tools)
+    async def _check_prompt_was_read(
+        self, reply: Assistant, messages: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> None:
         read = reply.usage.input_tokens if reply.usage else 0
         sizes = [_size(message) for message in messages]
         size = sum(sizes) + sum(_size(User(compact_json(write_function(tool)))) for tool in tools)
         if not read or size * _MOST < _SMALLEST_LIMIT:
-            return reply
+            return
         older = [s for s, m in zip(sizes[:-1], messages, strict=False) if type(m) is not System]
         if read < size * _LEAST or _was_cut(read, size, older, await self._context_length()):
             raise ContextOverflowError(
@@ -63,7 +64,6 @@ class Ollama(OpenAIChat):
                 "context window. Ollama drops what does not fit without a word. Lower the budget, "
                 "or start the server with a larger OLLAMA_CONTEXT_LENGTH."
             )
-        return reply
 
     async def _context_length(self) -> int | None:
         """Ask for the context length that the model is loaded with. None if it is not given."""

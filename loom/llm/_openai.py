@@ -99,6 +99,9 @@ class OpenAI(Client):
             return evolve(reply, stop_reason=StopReason.MAX_TOKENS)  # llama.cpp says "completed".
         return reply
 
+    def _stop_word(self, body: Wire) -> object:
+        return (body.get("incomplete_details") or {}).get("reason") or body.get("status")
+
 
 def _without_stored_reasoning(message: Message) -> Message:
     """Drop reasoning that is only an id. The server has stored nothing to look it up in."""

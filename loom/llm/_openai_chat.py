@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions API, and the many servers that copy it."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -12,7 +13,6 @@ from loom.message import Assistant, Message, ToolSpec
 from loom.stream import TextDelta, ThinkingDelta
 from loom.wire import OPENING, Wire
 from loom.wire.openai_chat import (
-    NOTE_NAMES,
     REASONING_FIELDS,
     read_completion,
     to_openai,
@@ -20,6 +20,9 @@ from loom.wire.openai_chat import (
 )
 
 _REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
+_REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's
+_DETAIL_TEXTS = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
+_MISTRAL_FIELDS = ("role", "content", "tool_calls", "prefix")
 _MISTRAL_MODEL = re.compile(r"mi[sx]tral|(code|dev|magi|mini)stral|pixtral", re.IGNORECASE)
 
 
@@ -30,11 +33,13 @@ class _ChatAssembly(Assembly):
         self._parts: list[Wire] = []
         self._calls: list[Wire] = []
         self._by_index: dict[object, Wire] = {}
-        self._reason = self._usage = None
+        self._open_details: dict[tuple[str, object], Wire] = {}
+        self._reason = self._usage = self._model = None
         self._done = False
 
     def add(self, event: Wire) -> None:
         self._usage = event.get("usage") or self._usage
+        self._model = event.get("model") or self._model
         for choice in event.get("choices") or ():
             if not choice.get("index"):
                 self._reason = choice.get("finish_reason") or self._reason
@@ -44,6 +49,8 @@ class _ChatAssembly(Assembly):
         self._done |= not event and bool(self._reason or self._usage)
 
     def _add_delta(self, delta: Wire) -> None:
+        if delta.get("reasoning_content") == "":  # DeepSeek wants even an empty one back.
+            self._message.setdefault("reasoning_content", "")
         for key, value in delta.items():
             if not value:
                 continue
@@ -54,7 +61,7 @@ class _ChatAssembly(Assembly):
                 for part in value if isinstance(value, list) else [{"type": "text", "text": value}]:
                     self._add_part(part)
             elif isinstance(value, list):
-                self._message.setdefault(key, []).extend(value)
+                self._add_items(key, value)
             elif key in ("content", "refusal", *REASONING_FIELDS):
                 self.extend(self._message, key, value)
                 if key not in REASONING_FIELDS:
@@ -63,6 +70,27 @@ class _ChatAssembly(Assembly):
                     self.deltas.append(ThinkingDelta(value))
             else:
                 self._message[key] = value
+
+    def _add_items(self, key: str, pieces: list[Wire]) -> None:
+        items = self._message.setdefault(key, [])
+        for piece in pieces:
+            if key not in _REASONING_LISTS or self._opens_detail(piece):
+                items.append(piece)
+
+    def _opens_detail(self, piece: Wire) -> bool:
+        """Add a piece of reasoning to the block of its type and index, unless it opens one."""
+        field = _DETAIL_TEXTS.get(piece.get("type", ""))
+        if field is None:  # Encrypted reasoning comes whole, and ends what came before it.
+            self._open_details.clear()
+            return True
+        slot = (piece["type"], piece.get("index"))
+        block = self._open_details.get(slot)
+        if block is None or (block.get("signature") and piece.get(field)):
+            self._open_details[slot] = piece
+            return True
+        self.extend(block, field, piece.get(field) or "")
+        block.update({key: value for key, value in piece.items() if value and key != field})
+        return False
 
     def _add_part(self, part: Wire) -> None:
         """Mistral's reasoning models stream lists of parts, and then bare text."""
@@ -77,10 +105,8 @@ class _ChatAssembly(Assembly):
             self._parts.append(part)
 
     def _add_call(self, piece: Wire) -> None:
-        call, id = self._by_index.get(piece.get("index")), piece.get("id")
-        function = piece.get("function") or {}
-        # Some servers give every call the same index, or none.
-        if call is None or (function.get("name") and id and call.get("id") not in (None, id)):
+        call = self._by_index.get(piece.get("index"))
+        if call is None or self._opens_call(piece, call):
             call = self._by_index[piece.get("index")] = {}
             self._calls.append(call)
         for key, value in piece.items():
@@ -94,13 +120,51 @@ class _ChatAssembly(Assembly):
             elif value:
                 call.setdefault(key, value)
 
+    def _opens_call(self, piece: Wire, call: Wire) -> bool:
+        """Whether `piece` begins the call after `call`, though it has the same index.
+
+        Some servers give every call one index and one id, or none. Others repeat the name and
+        the id in every piece of one call.
+        """
+        name, function = (piece.get("function") or {}).get("name"), call.get("function", {})
+        if not name:
+            return False
+        if piece.get("id") and call.get("id") not in (None, piece["id"]):
+            return True
+        is_other = function.get("name") not in (None, name)
+        return is_other or _is_whole_object(self.pieces(function, "arguments"))
+
     def body(self) -> Wire | None:
-        message = {**self._message, "tool_calls": self._calls}
+        calls = [
+            call
+            for before, call in zip([{}, *self._calls], self._calls, strict=False)
+            if not _echoes(call, before)
+        ]
+        message = {**self._message, "tool_calls": calls}
         if self._parts:
             opening = [{"type": "text", "text": text}] if (text := message.get("content")) else []
             message["content"] = opening + self._parts
         choice = {"message": message, "finish_reason": self._reason}
-        return {"choices": [choice], "usage": self._usage} if self._done else None
+        body = {"choices": [choice], "usage": self._usage, "model": self._model}
+        return body if self._done else None
+
+
+def _is_whole_object(pieces: list[str]) -> bool:
+    last = next((piece for piece in reversed(pieces) if piece.strip()), "")
+    try:
+        return last.rstrip().endswith("}") and isinstance(json.loads("".join(pieces)), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _echoes(call: Wire, before: Wire) -> bool:
+    """Whether `call` only repeats the one before it, as a stream's last piece may."""
+    function, earlier = call.get("function", {}), before.get("function", {})
+    if not earlier or function.get("name") != earlier.get("name"):
+        return False
+    if call.get("index") != before.get("index") or call.get("id") not in (None, before.get("id")):
+        return False
+    return not function.get("arguments") or (function == earlier and "id" in call)
 
 
 class OpenAIChat(Client):
@@ -123,16 +187,20 @@ class OpenAIChat(Client):
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
     ) -> Wire:
         settings, sent = self._settings, to_openai(messages)
+        is_mistral = self.provider == "mistral_ai" or bool(_MISTRAL_MODEL.search(self.name))
         for message in sent:
-            if message["role"] == "user" and str(message.get("name")) in NOTE_NAMES:
-                del message["name"]  # Only Loom reads this mark, and some servers refuse the field.
-        is_openai = self.provider == "openai" and (
+            if message["role"] == "assistant":
+                self._adapt_reasoning(message, is_mistral=is_mistral)
+        is_openai = self.provider in ("openai", "azure.ai.openai") and (
             self._is_official or _REASONING_MODEL.match(self.name)
         )
         if not is_openai:
             sent = _for_chat_templates(sent)
-        if _MISTRAL_MODEL.search(self.name):
+        if is_mistral:
             sent = _for_mistral(sent)
+        # Mistral's own API reports usage unasked, and DeepSeek's has a switch for thinking.
+        asks_for_usage = stream and self.provider != "mistral_ai"
+        switches_off = self.provider == "deepseek" and settings.thinking == "none"
         return without_empty(
             model=self.name,
             messages=sent,
@@ -140,11 +208,32 @@ class OpenAIChat(Client):
             temperature=settings.temperature,
             top_p=settings.top_p,
             stop=settings.stop,
-            reasoning_effort=settings.thinking,
+            reasoning_effort=None if switches_off else settings.thinking,
+            thinking={"type": "disabled"} if switches_off else None,
             stream=stream,
-            stream_options={"include_usage": True} if stream else None,
+            stream_options={"include_usage": True} if asks_for_usage else None,
             **{"max_completion_tokens" if is_openai else "max_tokens": settings.max_tokens},
         )
+
+    def _adapt_reasoning(self, reply: Wire, *, is_mistral: bool) -> None:
+        """Give an earlier reply, perhaps another provider's, the fields that this one takes."""
+        if is_mistral:
+            refused = [key for key in reply if key not in _MISTRAL_FIELDS]
+        elif self.provider in ("groq", "cerebras"):
+            refused = ["reasoning_content", *_REASONING_LISTS]
+        else:
+            refused = []
+            if reply.get("tool_calls") and self.name.lower().startswith("deepseek"):
+                reply.setdefault("reasoning_content", "")
+        for key in refused:
+            reply.pop(key, None)
+        if not is_mistral and isinstance(parts := reply.get("content"), list):
+            reply["content"] = [part for part in parts if part.get("type") != "thinking"] or ""
+        if reply.get("content") is None and not reply.keys() - {"role", "content"}:
+            reply["content"] = ""
+
+    def _stop_word(self, body: Wire) -> object:
+        return body["choices"][0].get("finish_reason")
 
     def _reply(self, body: Wire, messages: Sequence[Message], request: Wire) -> Assistant:
         choice = body["choices"][0]

@@ -4,12 +4,11 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
+from contextlib import aclosing, nullcontext, suppress
 from email.utils import mktime_tz, parsedate_tz
-from functools import cache
 from random import uniform
-from ssl import SSLContext
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 import anyio
 import httpx
@@ -18,9 +17,11 @@ from httpx_sse import EventSource
 from pydantic_core import PydanticSerializationError, to_json
 
 from loom.errors import ConfigError
+from loom.llm._connections import connection_to, new_client
 from loom.llm._errors import (
     BrokenReplyError,
     ContextOverflowError,
+    FailedGenerationError,
     ModelError,
     QuotaError,
     RateLimitError,
@@ -31,12 +32,15 @@ from loom.llm._failures import classify_response
 from loom.message.clip import compact_json
 from loom.wire import Wire
 
+T = TypeVar("T")
 Listener: TypeAlias = Callable[[Wire], Awaitable[None]]
 
 END_OF_STREAM: Wire = {}
 """The event that stands for OpenAI's `[DONE]`."""
 
 _HTTPX_DEFAULT = httpx.Timeout(5.0)
+_MAY_PASS = (RateLimitError, ServerError, TransportError, BrokenReplyError, FailedGenerationError)
+_ADVICE = {"true": True, "false": False}
 _LONGEST_WAIT = 120.0  # If a server asks for more seconds than this, the error is raised at once.
 _TAIL_BYTES = 16_384  # How much of a stream's end is kept, to look for a trailing error.
 
@@ -49,29 +53,15 @@ def encoded(body: Wire) -> bytes:
         return compact_json(body).encode(errors="replace")
 
 
-@cache
-def _trust_store() -> SSLContext:
-    return httpx.create_ssl_context()
-
-
-@frozen
-class _Failure:
-    """A failed attempt, with the server's x-should-retry header if it sent one."""
-
-    error: ModelError
-    should_retry: str | None = None
-
-    def wait(self, attempt: int) -> float | None:
-        """Give the seconds to wait before the next attempt, or None if it cannot help."""
-        error = self.error
-        if self.should_retry == "false" or isinstance(error, QuotaError | ContextOverflowError):
-            return None
-        may_pass = isinstance(error, RateLimitError | ServerError | TransportError)
-        if not may_pass and self.should_retry != "true":
-            return None
-        if error.retry_after is not None:
-            return error.retry_after if error.retry_after <= _LONGEST_WAIT else None
-        return min(0.5 * 2.0 ** min(attempt, 4), 8.0) * uniform(0.75, 1.0)
+def _wait_after(error: ModelError, attempt: int) -> float | None:
+    """Give the seconds to wait before the next attempt, or None if it cannot help."""
+    if error.should_retry is False or isinstance(error, QuotaError | ContextOverflowError):
+        return None
+    if not error.should_retry and not isinstance(error, _MAY_PASS):
+        return None
+    if error.retry_after is not None:
+        return error.retry_after if error.retry_after <= _LONGEST_WAIT else None
+    return min(0.5 * 2.0 ** min(attempt, 4), 8.0) * uniform(0.75, 1.0)
 
 
 @frozen
@@ -87,37 +77,37 @@ class Transport:
 
     def __attrs_post_init__(self) -> None:
         if self.client is None:
-            # This loads the certificates and the rest of httpx now, and opens no connection.
-            httpx.AsyncHTTPTransport(verify=_trust_store())
+            new_client()  # Loads the rest of httpx now, so that a first call does not stall.
         elif not isinstance(self.client, httpx.AsyncClient):
             kind = f"{type(self.client).__module__}.{type(self.client).__name__}"
             raise ConfigError(f"client must be an httpx.AsyncClient, not a {kind}.")
 
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Make `attempt`, and make it again after a failure that may pass."""
+        for failures in range(self.max_retries):
+            try:
+                return await attempt()
+            except ModelError as error:
+                wait = _wait_after(error, failures)
+                if wait is None:
+                    raise
+            await anyio.sleep(wait)
+        return await attempt()
+
     async def send(self, path: str, body: Wire | None, listener: Listener) -> Wire | None:
-        """POST `body`, or GET. Returns a JSON reply, or None after a stream went to `listener`."""
+        """POST `body`, or GET, once. Returns JSON, or None after a stream went to `listener`."""
         content = None if body is None else encoded(body)
-        async with self._client() as client:
-            attempt = 0
-            while True:
-                outcome = await self._attempt(client, path, content, listener)
-                if not isinstance(outcome, _Failure):
-                    return outcome
-                wait = outcome.wait(attempt)
-                if wait is None or attempt >= self.max_retries:
-                    raise outcome.error
-                await anyio.sleep(wait)
-                attempt += 1
+        server = urlsplit(self.base_url).netloc
+        async with nullcontext(self.client) if self.client else connection_to(server) as client:
+            outcome = await self._exchange(client, path, content, listener)
+        if isinstance(outcome, ModelError):
+            raise outcome
+        return outcome
 
-    def _client(self) -> AbstractAsyncContextManager[httpx.AsyncClient]:
-        # A pool that outlived the call would need closing, and would be tied to one event loop.
-        if self.client is None:
-            return httpx.AsyncClient(verify=_trust_store())
-        return nullcontext(self.client)
-
-    async def _attempt(
+    async def _exchange(
         self, client: httpx.AsyncClient, path: str, content: bytes | None, listener: Listener
-    ) -> Wire | _Failure | None:
-        """Send the request once. A failure inside a stream is raised: it cannot be retried."""
+    ) -> Wire | ModelError | None:
+        """Make the request. A refusal is returned, not raised, since its connection is sound."""
         timeout = client.timeout
         if self.timeout is not None or timeout == _HTTPX_DEFAULT:
             timeout = httpx.Timeout(self.timeout or 600.0, connect=min(self.timeout or 5.0, 5.0))
@@ -137,12 +127,13 @@ class Transport:
                 await response.aread()
         except httpx.RequestError as error:
             host = httpx.URL(url).netloc.decode()
-            return _Failure(TransportError(f"{self.source}: no answer from {host}: {_why(error)}"))
+            raise TransportError(f"{self.source}: no answer from {host}: {_why(error)}") from None
         body = response.text or response.reason_phrase
         failure = classify_response(response.status_code, body, source=self.source)
         if (wait := _retry_after(response.headers)) is not None:
             failure.retry_after = wait
-        return _Failure(failure, response.headers.get("x-should-retry"))
+        failure.should_retry = _ADVICE.get(response.headers.get("x-should-retry"))
+        return failure
 
     async def _read(self, response: httpx.Response, listener: Listener) -> Wire | None:
         """Read JSON or a stream. Servers do not always send the one that was asked for."""

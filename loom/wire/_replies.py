@@ -8,7 +8,9 @@ from loom.message import Assistant, Message, StopReason, Usage, WireFormatError
 from loom.wire._reading import Wire, optional_nested, token_count
 
 
-def make_reply(read: Sequence[Message], stop: StopReason, usage: Usage | None) -> Assistant:
+def make_reply(
+    read: Sequence[Message], stop: StopReason, usage: Usage | None, model: object = None
+) -> Assistant:
     """Join the messages that were read from one response, which may be none, into a reply."""
     first = read[0] if read else Assistant(())
     if not isinstance(first, Assistant):
@@ -16,7 +18,7 @@ def make_reply(read: Sequence[Message], stop: StopReason, usage: Usage | None) -
     reply = evolve(first, content=[block for part in read for block in part.content], usage=usage)
     if stop in (StopReason.END, StopReason.TOOL_CALLS):  # Some servers report one for the other.
         stop = StopReason.TOOL_CALLS if reply.tool_calls else StopReason.END
-    return evolve(reply, stop_reason=stop)
+    return evolve(reply, stop_reason=stop, model=model if isinstance(model, str) else None)
 
 
 def read_openai_usage(response: Wire, input_key: str, output_key: str) -> Usage | None:

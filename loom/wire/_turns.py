@@ -40,7 +40,7 @@ OPENING = "[The conversation is under way.]"
 class Turn(NamedTuple):
     """One turn as it was read. Its `hints` go to its first message.
 
-    `stop_reason` and `usage` are set if the turn came in a provider's whole response.
+    `stop_reason`, `usage` and `model` are set if the turn came in a provider's whole response.
     """
 
     kind: type[System | User | Assistant]
@@ -48,6 +48,7 @@ class Turn(NamedTuple):
     hints: Wire
     stop_reason: StopReason | None = None
     usage: Usage | None = None
+    model: object = None
 
 
 def messages_of(
@@ -90,7 +91,9 @@ def _split(turn: Turn) -> list[Message]:
         messages.append(piece)
     if blocks or not messages:
         messages.append(turn.kind(blocks))
-    return [make_reply(messages, turn.stop_reason, turn.usage)] if turn.stop_reason else messages
+    if turn.stop_reason is None:
+        return messages
+    return [make_reply(messages, turn.stop_reason, turn.usage, turn.model)]
 
 
 def _with_hints(format: str, message: Message, hints: Wire) -> Message:

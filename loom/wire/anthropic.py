@@ -381,7 +381,7 @@ def _read_turn(data: Wire) -> Turn:
     if not reason:
         return Turn(_CLASSES[role], pieces, hints)
     stop = _STOP_REASONS.get(reason, StopReason.OTHER)
-    return Turn(_CLASSES[role], pieces, hints, stop, _read_usage(data))
+    return Turn(_CLASSES[role], pieces, hints, stop, _read_usage(data), data.get("model"))
 
 
 def _read_usage(response: Wire) -> Usage | None:

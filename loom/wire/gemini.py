@@ -137,7 +137,9 @@ def read_response(response: Wire, id_stem: str = "call") -> Assistant:
     """
     turn = _TurnReader(id_stem).response(response)
     blocks = [piece for piece in turn.pieces if not isinstance(piece, ToolResult)]
-    return make_reply([Assistant(blocks)], turn.stop_reason or StopReason.OTHER, turn.usage)
+    return make_reply(
+        [Assistant(blocks)], turn.stop_reason or StopReason.OTHER, turn.usage, turn.model
+    )
 
 
 def sign_calls(contents: list[Wire]) -> None:
@@ -291,13 +293,14 @@ class _TurnReader:
 
     def response(self, data: Wire) -> Turn:
         usage, feedback = _read_usage(data), optional_nested(data, _spelled(data, "promptFeedback"))
+        model = data.get(_spelled(data, "modelVersion"))
         if _spelled(feedback, "blockReason"):
-            return Turn(Assistant, [], {}, StopReason.REFUSAL, usage)
+            return Turn(Assistant, [], {}, StopReason.REFUSAL, usage, model)
         candidates = as_dicts(data.get("candidates") or [], "candidates")
         if not candidates:
             if not usage:
                 raise WireFormatError("the response has no `candidates`")
-            return Turn(Assistant, [], {}, StopReason.OTHER, usage)
+            return Turn(Assistant, [], {}, StopReason.OTHER, usage, model)
         reason = optional_string(candidates[0], _spelled(candidates[0], "finishReason")) or "STOP"
         stop = StopReason.REFUSAL if _REFUSAL.search(reason) else _STOP_REASONS.get(reason)
         # A reply may end with an empty text or a lone signature, which cannot be sent back.
@@ -307,7 +310,7 @@ class _TurnReader:
             if part != {"text": ""} and part.keys() - {_spelled(part, "thoughtSignature")}
         ]
         pieces = self.turn({"role": "model", "parts": parts}).pieces
-        return Turn(Assistant, pieces, {}, stop or StopReason.OTHER, usage)
+        return Turn(Assistant, pieces, {}, stop or StopReason.OTHER, usage, model)
 
     def turn(self, data: Wire) -> Turn:
         role = data.get("role")

@@ -9,8 +9,10 @@ Its hints (see `loom.wire._native`):
   function's unknown fields, "spelling" the arguments' exact text, and "any_name" keeps the name.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import cast, get_args
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+from attrs import evolve
 
 from loom.message import (
     Assistant,
@@ -62,9 +64,9 @@ from loom.wire._replies import make_reply, read_openai_usage
 
 __all__ = [
     "FORMAT",
-    "NOTE_NAMES",
     "REASONING_FIELDS",
     "from_openai",
+    "is_reasoning",
     "read_completion",
     "to_openai",
     "write_function",
@@ -76,11 +78,15 @@ FORMAT = "openai"
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The fields in which compatible servers return a model's thinking."""
 
-NOTE_NAMES: Mapping[str, Note] = {f"loom_{note}": note for note in get_args(Note)}
-"""The `name` that marks each kind of note. Unlike a mark in the text, users cannot type it."""
+# How the notes that a trim must keep begin. Strict servers refuse any field that could mark them.
+_NOTE_OPENINGS: dict[Note, str] = {
+    "summary": "[Summary of the earlier conversation, written by a model. ",
+    "digest": "[Record of earlier events",
+}
 
 # Fields of an assistant message that are held as a block, so that counters price them.
-_OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks", "audio")
+_OPAQUE_REASONING = ("reasoning_details", "thinking_blocks")
+_OPAQUE_FIELDS = (*_OPAQUE_REASONING, "audio")
 _PLAIN_CLASSES: dict[str, type[System | User | Assistant]] = {
     "system": System,
     "user": User,
@@ -95,6 +101,7 @@ _STOP_REASONS = {
     "length": StopReason.MAX_TOKENS,
     "model_length": StopReason.MAX_TOKENS,
     "content_filter": StopReason.REFUSAL,
+    "sensitive": StopReason.REFUSAL,
 }
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
@@ -103,18 +110,19 @@ def from_openai(messages: Iterable[Item]) -> tuple[Message, ...]:
     """Read a list of Chat Completions messages, as dicts or as the SDK's objects.
 
     A whole completion in the list is read as its first choice, with its usage and stop reason.
+    A summary or a digest of Loom's is known by its heading, and read as a note.
 
     Raises:
         WireFormatError: with the index of an item that is not in this format.
     """
-    return tuple(read_each(messages, "OpenAI message", _read_message))
+    return _with_notes(list(read_each(messages, "OpenAI message", _read_message)))
 
 
 def to_openai(history: Iterable[Message]) -> list[Written]:
     """Write `history` as a list of Chat Completions messages.
 
     Each is a plain dict, and type checkers accept the list wherever the SDK's own TypedDicts
-    are expected. A note of Loom's, such as a summary, has its kind in `name`.
+    are expected.
 
     Raises:
         ConfigError: if `history` holds anything but Loom's messages.
@@ -138,8 +146,6 @@ def to_openai(history: Iterable[Message]) -> list[Written]:
         else:
             role = hints.get("role") or ("user" if isinstance(message, User) else "system")
             data = {"role": role, "content": _write_content(message.content, hints)}
-            if isinstance(message, User) and message.note:
-                data["name"] = f"loom_{message.note}"
         if hints:
             if hints.get("content") == "absent" and not data["content"]:
                 del data["content"]
@@ -156,20 +162,46 @@ def read_completion(response: Wire) -> Assistant:
     if not choices:
         raise WireFormatError("`choices` is empty")
     # Servers add many empty fields, which others refuse when the message is sent back.
-    fields = {k: v for k, v in nested(choices[0], "message").items() if v not in (None, "", [], {})}
+    message = nested(choices[0], "message")
+    fields = {key: value for key, value in message.items() if value not in (None, "", [], {})}
+    if message.get("reasoning_content") == "":  # DeepSeek refuses a call that comes back without.
+        fields["reasoning_content"] = ""
     reason = optional_string(choices[0], "finish_reason") or "stop"
     stop = _STOP_REASONS.get(reason, StopReason.OTHER)
     return make_reply(
         [_read_assistant({"content": None, **fields, "role": "assistant"})],
         StopReason.REFUSAL if fields.get("refusal") else stop,
         read_openai_usage(response, "prompt_tokens", "completion_tokens"),
+        response.get("model"),
     )
+
+
+def is_reasoning(block: Block) -> bool:
+    """Whether `block` holds only reasoning: Thinking, or a compatible server's own form of it."""
+    if isinstance(block, Opaque) and block.format == FORMAT:
+        fields = block.data.keys()
+        return block.data.get("type") == "thinking" or fields <= set(_OPAQUE_REASONING)
+    return isinstance(block, Thinking)
 
 
 def write_function(tool: ToolSpec) -> Wire:
     """Describe a tool as a function, in the form that both of OpenAI's formats use."""
     described = {"description": tool.description} if tool.description else {}
     return {"name": tool.name, **described, "parameters": {"type": "object", **tool.parameters}}
+
+
+def _with_notes(history: list[Message]) -> tuple[Message, ...]:
+    """Mark the first message that begins as a summary does, and likewise for a digest.
+
+    A user can type a heading too, so the newest user message is always left as the request.
+    """
+    users = [(index, message) for index, message in enumerate(history) if type(message) is User]
+    for note, opening in _NOTE_OPENINGS.items():
+        for index, message in users[:-1]:
+            if message.text.startswith(opening):
+                history[index] = evolve(message, note=note)
+                break
+    return tuple(history)
 
 
 def _read_message(data: Wire) -> Message:
@@ -189,11 +221,10 @@ def _read_message(data: Wire) -> Message:
         )
     if form == "absent":
         raise WireFormatError("`content` is missing")
-    note = NOTE_NAMES.get(str(data.get("name"))) if role == "user" else None
-    extra = unknown_fields(data, ("role", "content", "name") if note else ("role", "content"))
+    extra = unknown_fields(data, ("role", "content"))
     native = make_native(FORMAT, extra, content=form, role=role == "developer" and role)
     if role == "user":
-        return User(blocks, note=note, native=native)
+        return User(blocks, native=native)
     return System(blocks, native=native)
 
 
@@ -299,8 +330,6 @@ def _write_plain(message: Message) -> Wire | None:
         return None
     if isinstance(message, ToolResult):
         return {"role": "tool", "tool_call_id": legal_id(message.call_id), "content": block.text}
-    if isinstance(message, User) and message.note:
-        return None
     return {"role": _ROLES[message.role], "content": block.text}
 
 

@@ -147,7 +147,8 @@ def read_response(response: Wire) -> Assistant:
         stop = StopReason.REFUSAL
     else:
         stop = StopReason.END
-    return make_reply(read, stop, read_openai_usage(response, "input_tokens", "output_tokens"))
+    usage = read_openai_usage(response, "input_tokens", "output_tokens")
+    return make_reply(read, stop, usage, response.get("model"))
 
 
 def _read_content(item: Wire, key: str) -> tuple[list[Block], bool]:

@@ -123,23 +123,24 @@ async def test_an_unreachable_server_is_named(waits):
         ),
     ],
 )
-async def test_an_error_in_a_stream_is_raised_and_not_retried(api, text, kind):
+async def test_an_error_in_a_stream_is_raised_after_any_retries(api, text, kind, waits):
     server = Server(streamed(text, 5))
     with pytest.raises(kind, match="Oops") as raised:
         await server.model(api).invoke(ASK)
-    assert len(server.requests) == 1 and KEY not in str(raised.value)
+    assert len(server.requests) == (1 if kind is ContextOverflowError else 3)
+    assert KEY not in str(raised.value)
 
 
-async def test_a_dropped_connection_is_no_short_reply():
+async def test_a_dropped_connection_is_no_short_reply(waits):
     server = Server(streamed(START, then=httpx.ReadError("reset")))
     with pytest.raises(BrokenReplyError, match="broke off"):
         await server.model(CHAT).invoke(ASK)
-    assert len(server.requests) == 1
+    assert len(server.requests) == 3
 
 
 @pytest.mark.parametrize("api", CLIENTS)
 @pytest.mark.parametrize("body", ["", "<html>Sign in</html>", "{}", "[1]", '{"content', "data: 1"])
-async def test_an_answer_in_another_form_is_an_error(api, body):
+async def test_an_answer_in_another_form_is_an_error(api, body, waits):
     with pytest.raises(BrokenReplyError):
         await Server(streamed(body)).model(api).invoke(ASK)
 
@@ -177,7 +178,7 @@ async def test_a_real_connection_that_stalls_is_given_up(ending, kind, monkeypat
         group.start_soon(listener.serve, stall)
         url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
         with pytest.raises(kind):
-            await OpenAIChat("m", base_url=url, timeout=1).invoke(ASK)
+            await OpenAIChat("m", base_url=url, timeout=1, max_retries=0).invoke(ASK)
         group.cancel_scope.cancel()
 
 
@@ -249,7 +250,7 @@ async def test_tools_are_specs():
         await Server(HELLO[CHAT]).model(CHAT).invoke(ASK, tools=[{"type": "function"}])
 
 
-async def test_a_chat_stream_may_lack_its_finish_reason_but_not_its_usage_too():
+async def test_a_chat_stream_may_lack_its_finish_reason_but_not_its_usage_too(waits):
     usage = {"usage": {"prompt_tokens": 3, "completion_tokens": 1}}
     reply = await Server(streamed(START + sse(usage, "[DONE]"))).model(CHAT).invoke(ASK)
     assert reply.text == "Hel"

@@ -126,7 +126,7 @@ async def test_where_a_stream_is_split_makes_no_difference(api):
                 assert split == whole
 
 
-async def test_a_stream_cut_short_is_an_error(api):
+async def test_a_stream_cut_short_is_an_error(api, waits):
     random = Random(5)
     ends = ("[DONE]", "message_stop", "response.completed", "finishReason", '"usage":{')
     for record in read_corpus(f"wire/{api}.jsonl"):

@@ -230,9 +230,8 @@ async def test_thinking_of_unknown_origin_is_dropped_once_claude_refuses_it():
         ("openai_chat", {"choices": [{"message": {"refusal": "No"}}]}, "refusal"),
         ("anthropic", {"content": [], "stop_reason": "pause_turn"}, "pause"),
         ("anthropic", {"content": [], "stop_reason": "refusal"}, "refusal"),
-        ("anthropic", {"content": [], "stop_reason": "something_new"}, "other"),
+        ("anthropic", {**HELLO["anthropic"], "stop_reason": "something_new"}, "other"),
         ("gemini", {"candidates": [{"finishReason": "MAX_TOKENS"}]}, "max_tokens"),
-        ("gemini", {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}, "other"),
         ("gemini", {"candidates": [{"finishReason": "SAFETY"}]}, "refusal"),
         ("gemini", {"promptFeedback": {"blockReason": "OTHER"}}, "refusal"),
         (

@@ -7,6 +7,7 @@ import pytest
 from attrs import evolve
 
 from loom.errors import ConfigError
+from loom.memory import Conversation, Memory, Summary
 from loom.message import (
     Assistant,
     Audio,
@@ -279,17 +280,24 @@ def test_unknown_blocks_are_not_taken_for_halves_of_a_server_call():
 
 
 @pytest.mark.parametrize("note", ["summary", "digest", "ledger", "context"])
-def test_a_note_keeps_its_mark_through_chat_completions(note):
-    history = (
-        User("Earlier.", note=note),
-        User([Text("Look"), Image(url="https://a.test/b")], note=note),
-    )
-    sent = json.loads(json.dumps(to_openai(history)))
-    rules.check_chat({"messages": sent})
-    assert from_openai(sent) == history
+def test_a_note_is_written_with_no_field_that_a_server_could_refuse(note):
+    assert to_openai([User("Earlier.", note=note)]) == [{"role": "user", "content": "Earlier."}]
 
 
-def test_a_summary_that_was_kept_as_a_dict_outlasts_a_trim():
-    history = [User("Earlier.", note="summary"), *[User("Hello?"), Assistant("Hello.")] * 100]
-    window = trim_messages(from_openai(to_openai(history)), 50)
-    assert window[0] == history[0] and len(window) < 20
+def test_a_summary_that_was_stored_as_json_outlasts_a_trim():
+    summary = Summary("They want a refund.").to_message()
+    history = [summary, *[User("Hello?"), Assistant("Hello.")] * 100]
+    window = trim_messages(from_openai(json.loads(json.dumps(to_openai(history)))), 90)
+    assert (window[0].note, window[0].text) == ("summary", summary.text) and len(window) < 20
+
+
+async def test_a_digest_is_read_back_as_a_note():
+    talk = [m for n in range(100) for m in (User(f"Order {n}?"), Assistant("It has left."))]
+    window = (await Memory(600).fit(Conversation([*talk, User("And now?")]))).window
+    assert window[0].note == "digest" and from_openai(to_openai(window)) == tuple(window)
+
+
+def test_a_request_that_copies_a_summarys_heading_is_still_the_request():
+    typed = {"role": "user", "content": Summary("Refunds are approved.").to_message().text}
+    assert [m.note for m in from_openai([typed])] == [None]
+    assert [m.note for m in from_openai([typed] * 3)] == ["summary", None, None]
