@@ -7,24 +7,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import anyio
+from agents.extensions import ToolOutputTrimmer
 from langchain.agents.middleware import (
+    AgentMiddleware,
     ModelRequest,
     ModelResponse,
     SummarizationMiddleware,
-    wrap_model_call,
 )
 from langchain_core import messages as lc
 from langchain_core.messages.utils import count_tokens_approximately
+from pydantic_ai.capabilities import ProcessHistory
 
 from benchmarks.harness import Row, best, best_async
-from loom.integrations import MemoryCapability, MemoryMiddleware, from_langchain, to_langchain
+from loom.integrations import (
+    MemoryCapability,
+    MemoryFilter,
+    MemoryMiddleware,
+    from_langchain,
+    to_langchain,
+)
 from loom.memory import Memory
 from loom.message import from_openai
-from tests.integrations.hosts import ChatModel, LangChain, PydanticAI, pai
+from tests.integrations.hosts import ChatModel, LangChain, OpenAIAgents, PydanticAI, pai
 
 BUDGET = 4000
 TURNS = 200
-TASK = "read 50"
 MODEL = ChatModel(answer=None)
 
 
@@ -37,13 +44,21 @@ def chat(size: int) -> list[Any]:
     return [next(kinds)(line(n), id=str(n)) for n in range(size)]
 
 
-@wrap_model_call
-def trimming(request: Any, handler: Any) -> Any:
-    """LangChain's way to a window that leaves the stored history whole."""
+def trimmed(request: Any) -> Any:
     window = lc.trim_messages(
         request.messages, max_tokens=BUDGET, token_counter=count_tokens_approximately
     )
-    return handler(request.override(messages=window))
+    return request.override(messages=window)
+
+
+class Trimming(AgentMiddleware):
+    """LangChain's way to a window that leaves the stored history whole."""
+
+    def wrap_model_call(self, request: Any, handler: Any) -> Any:
+        return handler(trimmed(request))
+
+    async def awrap_model_call(self, request: Any, handler: Any) -> Any:
+        return await handler(trimmed(request))
 
 
 def turn(middleware: Any, history: list[Any], state: Any) -> tuple[float, Any]:
@@ -79,23 +94,46 @@ def quiet(host: Any) -> Any:
     return host
 
 
-def langchain_loop(middleware: Callable[[], Any]) -> float:
-    hosts = [quiet(LangChain(middleware())) for _ in range(5)]
-
-    def run() -> None:
-        assert hosts.pop().ask(TASK)[-1].text == "Done."
-
-    return best(run) / 51
+def newest_rounds(messages: list[Any]) -> list[Any]:
+    """A history processor that keeps the request and seven rounds, which is about the budget."""
+    return messages if len(messages) <= 15 else [messages[0], *messages[-14:]]
 
 
-async def pydantic_loop(*capabilities: Any) -> float:
-    host = quiet(PydanticAI(*capabilities))
-    tasks = (f"{TASK}, take {n}" for n in itertools.count())
+def hosts(memory: Memory) -> dict[str, dict[str, Callable[[], Any]]]:
+    """For each host, a way to make an agent with Loom, and with each of the host's own means."""
+    writer = ChatModel(answer=lambda messages: lc.AIMessage("So far, so good."))
+    limits: dict[str, Any] = {"trigger": ("tokens", BUDGET), "keep": ("tokens", BUDGET // 4)}
+    return {
+        "LangChain": {
+            "Loom": lambda: LangChain(MemoryMiddleware(memory)),
+            "trim_messages": lambda: LangChain(Trimming()),
+            "SummarizationMiddleware": lambda: LangChain(SummarizationMiddleware(writer, **limits)),
+        },
+        "Pydantic AI": {
+            "Loom": lambda: PydanticAI(MemoryCapability(memory)),
+            "ProcessHistory": lambda: PydanticAI(ProcessHistory(newest_rounds)),
+            "no memory": PydanticAI,
+        },
+        "OpenAI Agents SDK": {
+            "Loom": lambda: OpenAIAgents(MemoryFilter(memory)),
+            "ToolOutputTrimmer": lambda: OpenAIAgents(ToolOutputTrimmer()),
+            "no memory": OpenAIAgents,
+        },
+    }
 
-    async def run() -> None:
-        assert len(await host.ask_async(next(tasks))) == 102
 
-    return await best_async(run) / 51
+async def loop(makers: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Each agent's CPU seconds for one call of a tool loop: the best of three runs."""
+    seconds = dict.fromkeys(makers, float("inf"))
+    for _ in range(3):
+        for name, make in makers.items():
+            host = quiet(make())
+            gc.collect()
+            start = time.process_time()
+            history = await host.ask_async(f"read {rounds}")
+            seconds[name] = min(seconds[name], (time.process_time() - start) / (rounds + 1))
+            assert host.as_loom(history[-1:])[0].text == "Done."
+    return seconds
 
 
 async def pydantic_turn(size: int, *capabilities: Any) -> float:
@@ -116,29 +154,16 @@ def rows() -> Iterator[Row]:
     gc.freeze()  # Or a collection that falls into a turn walks all of the hosts' modules.
     memory = Memory(BUDGET)
     for size in (200, 1900, 20_000):
-        ours, peer = turns(lambda: MemoryMiddleware(memory), size), turns(lambda: trimming, size)
+        ours, peer = turns(lambda: MemoryMiddleware(memory), size), turns(Trimming, size)
         for kind, seconds in ours.items():
             work = f"LangChain middleware, {size:,} messages: {kind}"
             target = 1 if kind == "each turn" else None
             yield Row(work, seconds, peers={"trim_messages": peer[kind]}, at_least=target)
 
-    writer = ChatModel(answer=lambda messages: lc.AIMessage("So far, so good."))
-    limits: dict[str, Any] = {"trigger": ("tokens", BUDGET), "keep": ("tokens", BUDGET // 4)}
-    yield Row(
-        "create_agent, 50 rounds of 2,000 characters: a call, host included",
-        langchain_loop(lambda: MemoryMiddleware(memory)),
-        peers={
-            "trim_messages": langchain_loop(lambda: trimming),
-            "SummarizationMiddleware": langchain_loop(
-                lambda: SummarizationMiddleware(writer, **limits)
-            ),
-        },
-    )
-    yield Row(
-        "Pydantic AI, the same loop: a call, host included",
-        anyio.run(pydantic_loop, MemoryCapability(memory)),
-        peers={"no memory": anyio.run(pydantic_loop)},
-    )
+    for (name, makers), rounds in itertools.product(hosts(memory).items(), (50, 200)):
+        peers = anyio.run(loop, makers, rounds)
+        work = f"{name}, {rounds} rounds of 2,000 characters: a call's CPU, host included"
+        yield Row(work, peers.pop("Loom"), peers=peers)
     for size in (200, 1900, 20_000):
         yield Row(
             f"Pydantic AI, {size:,} messages: a turn, host included",

@@ -21,6 +21,7 @@ from langchain_core.messages import (
 )
 from pydantic_core import to_jsonable_python
 
+from loom.integrations._record import BESIDE_CONTENT
 from loom.message import (
     Assistant,
     Audio,
@@ -55,6 +56,9 @@ from loom.wire import (
     write_file,
 )
 from loom.wire.anthropic import is_signed, read_block, write_thinking
+
+# The key of `additional_kwargs` that holds the thinking of DeepSeek, Ollama and others.
+REASONING = "reasoning_content"
 
 _FORMAT = "langchain"
 _FILES: dict[object, type[File]] = {
@@ -111,6 +115,9 @@ def read_message(source: BaseMessage, id: str | None = None) -> Message:
     if isinstance(source, AIMessage) or role == "assistant":
         stop_reason = StopReason(own["stop_reason"]) if "stop_reason" in own else None
         usage = _read_usage(getattr(source, "usage_metadata", None))
+        reasoning = source.additional_kwargs.get(REASONING)
+        if reasoning and isinstance(reasoning, str) and Thinking not in map(type, blocks):
+            blocks.insert(0, Thinking(reasoning, native=BESIDE_CONTENT))
         return Assistant(blocks, stop_reason=stop_reason, usage=usage, **common)
     if isinstance(source, SystemMessage) or role == "system":
         return System(blocks, **common)

@@ -1,4 +1,4 @@
-"""A host framework's history, followed as a Conversation.
+"""A host framework's history, followed as a Conversation. Every adapter is built on this.
 
 The host owns the history and may edit it, so nothing is reused on the strength of a thread's name.
 A message is reused while the host's copy is equal, and a compaction while a hash of all the
@@ -6,31 +6,28 @@ messages that it was made from still holds.
 """
 
 import logging
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from hashlib import sha256
-from typing import Any, Generic, NamedTuple, TypeVar
+from threading import Lock
+from typing import Generic, NamedTuple, TypeVar
 
-from attrs import evolve, frozen
+from anyio import to_thread
+from attrs import evolve, field, frozen
+from cachetools import LRUCache
 
-from loom import codec
-from loom.codec import Json, JsonObject
+from loom.codec import JsonObject
 from loom.errors import ConfigError, LoomError
-from loom.memory import Conversation, Memory, Tools, View, recall_page
-from loom.message import Media, Message, Text, Thinking, ToolCall, ToolResult
-from loom.message.clip import block_text
+from loom.integrations._record import Compaction, chained_hash, read_record, write_record
+from loom.memory import Conversation, Memory, Tools, View, recall_blocks
+from loom.message import Assistant, Block, Message
 
 logger = logging.getLogger("loom.integrations")
 
-K = TypeVar("K")
-V = TypeVar("V")
 Entry = TypeVar("Entry")
 
-_VERSION = 2  # It adds fields to version 1, which is read in the same way.
-_LARGEST_PAGE = 4000
-THREADS_KEPT = 128
-COMPACTIONS_KEPT = 1024
+_THREADS_KEPT = 128
+_COMPACTIONS_KEPT = 1024
+_LARGEST_PAGE = 4000  # tokens
+_QUICK_ENTRIES = 100  # More new entries than this are converted in a worker thread.
 
 
 class Shown(NamedTuple):
@@ -41,42 +38,77 @@ class Shown(NamedTuple):
     intact: bool
 
 
-class Fitted(NamedTuple):
-    """The window and, if the host does not hold it yet, the compaction for the host to store."""
+@frozen
+class _Thread:
+    """What is known of one history.
 
-    window: list[Shown]
-    record: JsonObject | None
+    Attributes:
+        states: A private copy of each entry's state, to notice edits.
+        hashes: For each message, the hash of the history up to and including it.
+        conversation: The converted messages, each with its position as its id.
+        compaction: The newest compaction, if there has been one.
+        searched: For how many of the hashes a compaction has been looked for.
+    """
 
+    states: Sequence[object] = ()
+    hashes: Sequence[str] = ()
+    conversation: Conversation = field(factory=Conversation)
+    compaction: Compaction | None = None
+    searched: int = 0
 
-class Recent(Generic[K, V]):
-    """The values that were stored last. Hosts run their sync agents in several threads."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.Lock()
-        self.get: Callable[[K], V | None] = self._values.get
-
-    def put(self, key: K, value: V) -> None:
-        with self._lock:
-            self._values[key] = value
-            self._values.move_to_end(key)
-            if len(self._values) > self._size:
-                self._values.popitem(last=False)
+    def fitted_as(self, fitted: Conversation) -> "_Thread":
+        """This thread with the view that Memory has given it."""
+        # New instructions alone are no compaction, and may come on every turn.
+        if fitted.view.layout.shows_the_same_as(self.conversation.view.layout):
+            return evolve(self, conversation=fitted)
+        compaction = Compaction(self.hashes[-1], fitted.view)
+        return evolve(self, conversation=fitted, compaction=compaction)
 
 
 @frozen
-class _Thread:
-    """`states` and `hashes` have one item a message. `compacted` is the newest compaction."""
+class Fitted:
+    """One request to the model, ready to send.
 
-    states: list[object]
-    hashes: list[str]
-    conversation: Conversation
-    compacted: tuple[str, View] | None = None
+    Attributes:
+        key: Under which the mirror keeps the thread.
+        thread: The history, with a window that fits.
+        tools: The request's tools.
+        instructions: The request's instructions.
+        is_stored: Whether the host already holds the newest compaction.
+    """
+
+    key: Hashable
+    thread: _Thread
+    tools: Tools
+    instructions: str | None
+    is_stored: bool
+
+    def window(self) -> list[Shown]:
+        """The window without the instructions, which the host sends itself."""
+        conversation, shown = self.thread.conversation, []
+        for message in conversation.window[bool(self.instructions) :]:
+            position = None if message.id is None else int(message.id)
+            intact = position is not None and message is conversation.messages[position]
+            shown.append(Shown(message, position, intact))
+        return shown
+
+    def record(self) -> JsonObject | None:
+        """The newest compaction as JSON data, if the host has yet to store it."""
+        compaction = self.thread.compaction
+        return None if compaction is None or self.is_stored else write_record(compaction)
 
 
 class Mirror(Generic[Entry]):
-    """`read` makes an entry a message with the given id; `state_of` is all that an edit changes."""
+    """Fits a host's histories. It is safe in several threads, where hosts run their sync agents.
+
+    An *entry* is the part of a host's history that becomes one message. Each method takes a `key`,
+    which is a guess at the thread that the entries belong to. A wrong guess only costs time.
+
+    Args:
+        memory: What makes the windows.
+        read: Converts an entry to a message with the given id.
+        state_of: Gives all of an entry that an edit could change, in lists and dicts.
+    """
 
     def __init__(
         self,
@@ -89,13 +121,9 @@ class Mirror(Generic[Entry]):
                 f"An adapter takes a Memory(budget=...), not {type(memory).__name__}."
             )
         self._memory, self._read, self._state_of = memory, read, state_of
-        self._threads: Recent[Hashable, _Thread] = Recent(THREADS_KEPT)
-        self._views: Recent[str, View] = Recent(COMPACTIONS_KEPT)
-
-    def recall(self, key: Hashable, entries: Sequence[Entry], query: str, page: int) -> str:
-        conversation = self._follow(key, entries, {}).conversation
-        tokens = min(self._memory.budget // 6, _LARGEST_PAGE)
-        return recall_page(conversation, query, page, tokens=tokens)
+        self._threads: LRUCache[Hashable, _Thread] = LRUCache(_THREADS_KEPT)
+        self._views: LRUCache[str, View] = LRUCache(_COMPACTIONS_KEPT)
+        self._lock = Lock()
 
     async def fit(
         self,
@@ -106,120 +134,147 @@ class Mirror(Generic[Entry]):
         tools: Tools,
         instructions: str | None,
     ) -> Fitted:
-        """Fit the history. `key` says where to look for earlier work; a wrong one only costs time.
-
-        `record` is the last `Fitted.record` that the host stored, if any.
-        """
+        """Fit the history. `record` is the last `Fitted.record()` that the host stored, if any."""
         stored = record if isinstance(record, Mapping) else {}
-        thread = self._follow(key, entries, stored)
-        before = thread.conversation.view.layout
-        fitted = await self._memory.fit(thread.conversation, tools=tools, instructions=instructions)
-        compacted, layout = thread.compacted, fitted.view.layout
-        # New instructions move only `changed`, and may do so on every turn.
-        if not layout.shows_the_same_as(before):
-            compacted = thread.hashes[-1], fitted.view
-        self._threads.put(key, _Thread(thread.states, thread.hashes, fitted, compacted))
-        window = _shown(fitted, bool(instructions))
-        if compacted is None:
-            return Fitted(window, None)
-        self._views.put(*compacted)
-        history, view = compacted
-        if history == stored.get("history"):
-            return Fitted(window, None)
-        return Fitted(window, {"version": _VERSION, "history": history, "view": _encode(view)})
+        thread = self._with_newest_compaction(await self._follow(key, entries), stored)
+        conversation = await self._caught_up(thread.conversation, tools, instructions)
+        conversation = await self._memory.fit(conversation, tools=tools, instructions=instructions)
+        thread = thread.fitted_as(conversation)
+        compaction = thread.compaction
+        is_stored = compaction is not None and compaction.history == stored.get("history")
+        fitted = Fitted(key, thread, tools, instructions, is_stored)
+        self.keep(fitted)
+        return fitted
 
-    def _follow(
-        self, key: Hashable, entries: Sequence[Entry], stored: Mapping[str, Any]
-    ) -> _Thread:
-        known = self._threads.get(key) or _Thread([], [], Conversation())
-        states = [*map(self._state_of, entries)]
-        same = _same_start(known.states, states)
-        added = [self._read(entries[i], str(i)) for i in range(same, len(entries))]
-        hashes = known.hashes[:same]
-        for message in added:
-            hashes.append(_hash(hashes[-1] if hashes else "", message))
-        states = [*known.states[:same], *map(_own, states[same:])]
-        if same == len(known.states):
-            thread = _Thread(states, hashes, known.conversation.append(*added), known.compacted)
-        else:
-            thread = _Thread(
-                states, hashes, Conversation([*known.conversation.messages[:same], *added])
+    async def recover(self, refused: Fitted, error: Exception) -> Fitted | None:
+        """A smaller request to try after the host's model raised `error`, or None if none can help.
+
+        Give it to `keep` once the model has accepted it.
+        """
+        try:
+            conversation = await self._memory.recover(
+                refused.thread.conversation,
+                error,
+                tools=refused.tools,
+                instructions=refused.instructions,
             )
-            same = 0
-        # Another process, or another branch of this history, may have compacted since.
-        for history in reversed(hashes[same:]):
-            view = self._views.get(history)
+        except Exception as raised:
+            if raised is not error:
+                raise
+            return None
+        return evolve(refused, thread=refused.thread.fitted_as(conversation), is_stored=False)
+
+    def keep(self, fitted: Fitted) -> None:
+        """Grow this thread's later windows from this one, in place of any other on its history."""
+        thread = fitted.thread
+        with self._lock:
+            self._threads[fitted.key] = thread
+            if thread.hashes:
+                self._views.pop(thread.hashes[-1], None)
+            if thread.compaction:
+                self._views[thread.compaction.history] = thread.compaction.view
+
+    async def recall(
+        self, key: Hashable, entries: Sequence[Entry], query: str, page: int
+    ) -> tuple[Block, ...]:
+        """The answer of the `recall` tool: a text, and then any files."""
+        conversation = (await self._follow(key, entries)).conversation
+        tokens = min(self._memory.budget // 6, _LARGEST_PAGE)
+        return await recall_blocks(self._memory, conversation, query, page, tokens=tokens)
+
+    async def _follow(self, key: Hashable, entries: Sequence[Entry]) -> _Thread:
+        """The thread that holds exactly these entries. Only new and edited ones are converted."""
+        with self._lock:
+            known = self._threads.get(key) or _Thread()
+        same = _same_start(known.states, [*map(self._state_of, entries)])
+        if same < len(known.states):
+            start = Conversation(known.conversation.messages[:same])
+            known = _Thread(known.states[:same], known.hashes[:same], start)
+        if len(entries) - same > _QUICK_ENTRIES:
+            thread = await to_thread.run_sync(self._extended, known, entries[same:])
+        else:
+            thread = self._extended(known, entries[same:])
+        with self._lock:
+            self._threads[key] = thread
+        return thread
+
+    def _extended(self, thread: _Thread, entries: Sequence[Entry]) -> _Thread:
+        states, hashes, added = [*thread.states], [*thread.hashes], []
+        for entry in entries:
+            added.append(self._read(entry, str(len(hashes))))
+            hashes.append(chained_hash(hashes[-1] if hashes else "", added[-1]))
+            states.append(_copied(self._state_of(entry)))
+        conversation = thread.conversation.append(*added)
+        return evolve(thread, states=states, hashes=hashes, conversation=conversation)
+
+    def _with_newest_compaction(self, thread: _Thread, stored: Mapping[str, object]) -> _Thread:
+        """Take up a compaction that another process, or another branch, made of this history."""
+        unsearched = thread.hashes[thread.searched :]
+        thread = evolve(thread, searched=len(thread.hashes))
+        for history in reversed(unsearched):
+            with self._lock:
+                view = self._views.get(history)
             try:
                 if view is None and history == stored.get("history"):
-                    view = _decode(stored)
+                    view = read_record(stored)
                 if view is not None:
                     restored = Conversation(thread.conversation.messages, view=view)
-                    return _Thread(states, hashes, restored, (history, view))
+                    return evolve(
+                        thread, conversation=restored, compaction=Compaction(history, view)
+                    )
             except LoomError as error:
                 logger.warning("A stored compaction is unusable, so it will be redone: %s", error)
         return thread
 
+    async def _caught_up(
+        self, conversation: Conversation, tools: Tools, instructions: str | None
+    ) -> Conversation:
+        """The conversation as if this process had sent the request that got the newest reply.
 
-def _encode(view: View) -> Json:
-    # The host gives its instructions again with every request, so they need not be stored.
-    return codec.encode(evolve(view, layout=evolve(view.layout, instructions=None)), View)
-
-
-def _decode(stored: Mapping[str, Any]) -> View:
-    if stored.get("version") not in range(1, _VERSION + 1):
-        raise ConfigError(
-            f"it has version {stored.get('version')!r}, and the newest is {_VERSION}."
+        Memory corrects its count by setting a reply's usage against the size of its request. Only
+        compactions are stored, so a request that another worker sent has to be measured again.
+        """
+        log, view = conversation.messages, conversation.view
+        measured = view.last_fit.length if view.last_fit else 0
+        for position in range(len(log) - 1, measured, -1):
+            if isinstance(reply := log[position], Assistant):
+                break
+        else:
+            return conversation
+        if reply.usage is None:
+            return conversation
+        request = Conversation(log[:position], view=View(view.layout))
+        tokens = await to_thread.run_sync(
+            lambda: self._memory.measure(request, tools=tools, instructions=instructions)
         )
-    return codec.decode(stored.get("view"), View)
+        if tokens > self._memory.budget:
+            return conversation  # It was not sent like this.
+        last_fit = view.last_fit
+        if last_fit is None:
+            # Fitting no messages records which instructions and tools the request had.
+            empty = await self._memory.fit(Conversation(), tools=tools, instructions=instructions)
+            last_fit = empty.view.last_fit
+        last_fit = last_fit and evolve(last_fit, length=position, tokens=tokens)
+        return Conversation(log, view=evolve(view, last_fit=last_fit))
 
 
-def _same_start(old: list[object], new: list[object]) -> int:
+def _same_start(old: Sequence[object], new: list[object]) -> int:
     """How many items the lists share at their start."""
     same = 0
     try:
-        if old == new[: len(old)]:
+        if old == new[: len(old)]:  # The usual case, in one fast comparison.
             return len(old)
-        while same < len(new) and old[same] == new[same]:
+        while same < min(len(old), len(new)) and old[same] == new[same]:
             same += 1
     except (ValueError, RuntimeError):
         pass  # Arrays and tensors refuse to be compared, which makes them changed.
     return same
 
 
-def _own(value: Any) -> Any:
-    """A copy that an edit in place cannot reach. Texts are shared."""
+def _copied(value: object) -> object:
+    """A copy of the lists and dicts in `value`, which an edit in place cannot reach."""
     if type(value) is list:
-        return [*map(_own, value)]
-    if type(value) is not dict:
-        return value
-    copy = value.copy()
-    for key, item in value.items():
-        if type(item) in (dict, list):
-            copy[key] = _own(item) if item else item.copy()
-    return copy
-
-
-def _hash(previous: str, message: Message) -> str:
-    parts = [f"{previous} {message.role} {message.pinned}"]
-    if type(message) is ToolResult:
-        parts += [message.call_id, str(message.is_error)]
-    for block in message.content:
-        match block:
-            case Text() | Thinking():
-                parts.append(block.text)
-            case Media():
-                parts += [block.data or block.url or "", block_text(block)]
-            case _:
-                parts += [block.id if type(block) is ToolCall else "", block_text(block)]
-    return sha256(
-        f"{[*map(len, parts)]}{''.join(parts)}".encode(errors="surrogatepass")
-    ).hexdigest()
-
-
-def _shown(conversation: Conversation, has_instructions: bool) -> list[Shown]:
-    """The window without the instructions, which the host sends itself."""
-    log, shown = conversation.messages, []
-    for message in conversation.window[has_instructions:]:
-        position = None if message.id is None else int(message.id)
-        shown.append(Shown(message, position, position is not None and message is log[position]))
-    return shown
+        return [_copied(item) for item in value]
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return value

@@ -3,6 +3,7 @@
 A response is one Loom message, and so is each part of a request that the model reads.
 """
 
+from base64 import b64decode
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from loom.message import (
     Block,
     Document,
     Image,
+    Media,
     Message,
     Native,
     Opaque,
@@ -29,12 +31,21 @@ from loom.message import (
     Usage,
     User,
 )
+from loom.message.clip import block_text
 from loom.message.thinking import STALE
 from loom.wire import File, hints_of, read_call
 
 FORMAT = "pydantic-ai"
 UNPROMPTED = "loom_unprompted"  # In the metadata of the first response of a run with no prompt.
 _MEDIA: dict[str, type[File]] = {"image": Image, "audio": Audio}
+_FILES = (
+    host.AudioUrl,
+    host.BinaryContent,
+    host.DocumentUrl,
+    host.ImageUrl,
+    host.UploadedFile,
+    host.VideoUrl,
+)
 # Records of changed tools, settings and instructions, which hold for the rest of a conversation.
 _STANDING = (
     host.CapabilityLoadDeltaPart,
@@ -73,6 +84,14 @@ class HostRun(NamedTuple):
 
     id: str | None
     has_prompt: bool
+
+
+def from_pydantic_ai(history: Iterable[host.ModelMessage]) -> tuple[Message, ...]:
+    """Convert Pydantic AI's messages to Loom's: one for a response, one for each request's part.
+
+    An agent's `instructions` are not among them, nor are records of changed tools and settings.
+    """
+    return tuple(read_entry(entry, None) for entry in flatten([*history]).entries)
 
 
 def flatten(history: Sequence[host.ModelMessage], run: HostRun | None = None) -> FlatHistory:
@@ -126,7 +145,7 @@ def state_of(entry: Any) -> object:
     return [vars(entry.part)] if type(entry) is ToolContent else vars(entry)
 
 
-def read_entry(entry: Any, id: str) -> Message:
+def read_entry(entry: Any, id: str | None) -> Message:
     """Convert one of `FlatHistory.entries` to a message with the given id."""
     match entry:
         case host.ModelResponse(usage=used):
@@ -221,21 +240,67 @@ def write_window(window: Iterable[Shown], flat: FlatHistory) -> list[host.ModelM
             names, owner = {call.id: call.name for call in message.tool_calls}, None
             continue
         entry = entry.part if type(entry) is ToolContent else entry
-        parts.append(entry if intact else _write_part(message, names))
+        parts.append(entry if intact else _write_part(message, entry, names))
         if position is not None:
             owner = flat.history[flat.owners[position]]
     end_request(before=len(flat.history))
     return written
 
 
-def _write_part(message: Message, names: dict[str, str]) -> host.ModelRequestPart:
-    if isinstance(message, ToolResult):
-        # A plain part, since a typed one may not hold clipped text.
-        part = host.ToolReturnPart(names[message.call_id], message.text, message.call_id)
-        return replace(part, outcome="failed") if message.is_error else part
+def _write_part(message: Message, part: Any, names: dict[str, str]) -> host.ModelRequestPart:
+    """A part for a message that Memory wrote, or changed from the original `part`."""
     if isinstance(message, System):
         return host.SystemPromptPart(message.text)
-    return host.UserPromptPart(message.text)
+    content = write_content(message.content, _files_of(part))
+    if not isinstance(message, ToolResult):
+        return host.UserPromptPart(content)
+    # A plain part, since a typed one may not hold clipped text.
+    result = host.ToolReturnPart(names[message.call_id], content, message.call_id)
+    return replace(result, outcome="failed") if message.is_error else result
+
+
+def _files_of(part: Any) -> list[host.UserContent]:
+    """The files in a part of a request, if there is such a part."""
+    content = getattr(part, "content", None)
+    items = content if isinstance(content, list | tuple) else [content]
+    return [item for item in items if isinstance(item, _FILES)]
+
+
+def files_in(entries: Iterable[Any]) -> list[host.UserContent]:
+    """The files that users and tools put in these entries."""
+    parts = (entry.part if type(entry) is ToolContent else entry for entry in entries)
+    return [file for part in parts for file in _files_of(part)]
+
+
+def write_content(
+    blocks: Sequence[Block], originals: Iterable[host.UserContent]
+) -> str | list[host.UserContent]:
+    """Text and files as Pydantic AI's content.
+
+    A file is taken from `originals` if it is there, since those hold more than Loom reads.
+    """
+    if not any(isinstance(block, Media) for block in blocks):
+        return User(blocks).text
+    by_source = {_source(_read_input(file)[0]): file for file in originals}
+    content: list[host.UserContent] = []
+    for block in blocks:
+        if isinstance(block, Text):
+            content.append(block.text.removeprefix("\n"))
+        elif isinstance(block, Media):
+            content.append(by_source.get(_source(block)) or _write_file(block))
+    return content
+
+
+def _source(file: Block) -> str | None:
+    assert isinstance(file, Media)
+    return file.url or file.data
+
+
+def _write_file(file: Media) -> host.UserContent:
+    if file.data is None:
+        return block_text(file)
+    media_type = file.media_type or "application/octet-stream"
+    return host.BinaryContent(b64decode(file.data), media_type=media_type)
 
 
 def _write_response(message: Assistant, response: Any) -> host.ModelResponse:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from threading import Lock
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from cachetools import LRUCache, cached
@@ -32,20 +32,24 @@ except ImportError as error:
 
 from loom.codec import JsonObject
 from loom.integrations._langchain_messages import (
+    REASONING,
     from_langchain,
     read_message,
     to_langchain,
     write_content,
 )
 from loom.integrations._mirror import Fitted, Mirror, Shown
+from loom.integrations._recalled_files import with_files_after_results
+from loom.integrations._record import RECORD_KEY
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
-from loom.message import ToolSpec
+from loom.message import Thinking, ToolSpec, User
 from loom.stream import writing_to
 from loom.wire import Wire
 
 __all__ = ["MemoryMiddleware", "from_langchain", "to_langchain"]
 
+T = TypeVar("T")
 _Reply = ModelResponse[Any] | ExtendedModelResponse[Any]
 
 
@@ -56,7 +60,8 @@ class _MemoryState(AgentState[Any]):
 class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
     """LangChain middleware that sends the model Memory's window, and leaves `messages` whole.
 
-    Put it last in `middleware`, so that it measures the request as the others leave it.
+    Put it last in `middleware`, so that it measures the request as the others leave it. After a
+    refused file, an oversized request or a context overflow, it calls the model again with less.
 
     Args:
         memory: The budget, the token counter and any summarizer.
@@ -77,9 +82,14 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> _Reply:
         """LangChain's hook: call the model on the window, and store any new compaction."""
-        with writing_to(None):  # A graph's listener belongs to another event loop.
-            fitted = _portal(os.getpid()).call(self._fit, request)
-        return _with_record(handler(_windowed(request, fitted)), fitted)
+        fitted = _wait_for(self._fit, request)
+        while True:
+            try:
+                return self._accepted(handler(_windowed(request, fitted)), fitted)
+            except Exception as error:
+                if (recovered := _wait_for(self._mirror.recover, fitted, error)) is None:
+                    raise
+                fitted = recovered
 
     async def awrap_model_call(
         self,
@@ -88,13 +98,26 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
     ) -> _Reply:
         """The same hook, for `ainvoke` and `astream`."""
         fitted = await self._fit(request)
-        return _with_record(await handler(_windowed(request, fitted)), fitted)
+        while True:
+            try:
+                return self._accepted(await handler(_windowed(request, fitted)), fitted)
+            except Exception as error:
+                if (recovered := await self._mirror.recover(fitted, error)) is None:
+                    raise
+                fitted = recovered
+
+    def _accepted(self, response: ModelResponse[Any], fitted: Fitted) -> _Reply:
+        """The response, with an update that stores the compaction if there is a new one."""
+        self._mirror.keep(fitted)
+        if (record := fitted.record()) is None:
+            return response
+        return ExtendedModelResponse(response, Command(update={RECORD_KEY: record}))
 
     async def _fit(self, request: ModelRequest[Any]) -> Fitted:
         return await self._mirror.fit(
             _thread_key(request.messages),
             request.messages,
-            request.state.get("loom_memory"),
+            request.state.get(RECORD_KEY),
             tools=[*map(self._spec, request.tools), *_output_schemas(request)],
             instructions=request.system_prompt and str(request.system_prompt),
         )
@@ -103,11 +126,15 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
         return tool if isinstance(tool, dict) else _tool_spec(tool, tool.name in self._read_only)[1]
 
     def _recall_tool(self) -> BaseTool:
-        def recall(query: str, runtime: ToolRuntime[Any, Any], page: int = 1) -> str:
+        async def recall_async(query: str, runtime: ToolRuntime[Any, Any], page: int = 1) -> object:
             messages = runtime.state["messages"]
-            return self._mirror.recall(_thread_key(messages), messages, query, page)
+            blocks = await self._mirror.recall(_thread_key(messages), messages, query, page)
+            return write_content(User(blocks))["content"]
 
-        return StructuredTool.from_function(recall, description=RECALL_DESCRIPTION)
+        def recall(query: str, runtime: ToolRuntime[Any, Any], page: int = 1) -> object:
+            return _wait_for(recall_async, query, runtime, page)
+
+        return StructuredTool.from_function(recall, recall_async, description=RECALL_DESCRIPTION)
 
 
 @cached(LRUCache(1024), key=lambda tool, read_only: (id(tool), read_only), lock=Lock())
@@ -131,9 +158,15 @@ def _output_schemas(request: ModelRequest[Any]) -> Iterator[ToolSpec]:
         yield ToolSpec(spec.name, spec.description, spec.json_schema)
 
 
+def _wait_for(function: Callable[..., Awaitable[T]], *args: object) -> T:
+    """Run an async function for a sync caller."""
+    with writing_to(None):  # A graph's listener belongs to another event loop.
+        return _portal(os.getpid()).call(function, *args)
+
+
 @cache
 def _portal(process: int) -> BlockingPortal:
-    """The event loop on which sync callers run `Memory.fit`. A forked process gets its own.
+    """The event loop on which sync callers run Memory. A forked process gets its own.
 
     It lasts until the process ends, since a summarizer's connections belong to one loop.
     """
@@ -144,9 +177,10 @@ def _portal(process: int) -> BlockingPortal:
 
 def _windowed(request: ModelRequest[Any], fitted: Fitted) -> ModelRequest[Any]:
     """The request with the window in place of the history."""
-    changes: Wire = {"messages": [_to_send(shown, request.messages) for shown in fitted.window]}
+    window = [*with_files_after_results(fitted.window())]
+    changes: Wire = {"messages": [_to_send(shown, request.messages) for shown in window]}
     in_model, in_settings = budget_off(vars(request.model)), budget_off(request.model_settings)
-    if (in_model or in_settings) and has_lost_opening_thought(fitted.window):
+    if (in_model or in_settings) and has_lost_opening_thought(window):
         changes["model"] = request.model.model_copy(update=in_model)
         changes["model_settings"] = request.model_settings | in_settings
     return request.override(**changes)
@@ -163,11 +197,9 @@ def _to_send(shown: Shown, messages: Sequence[AnyMessage]) -> AnyMessage:
     fields = write_content(message)
     if isinstance(original, AIMessage):
         fields = {"tool_calls": [], "invalid_tool_calls": [], **fields}
+        if REASONING in original.additional_kwargs and not any(
+            isinstance(block, Thinking) for block in message.content
+        ):
+            # It was clipped away. DeepSeek wants the field on a reply with calls, even if empty.
+            fields["additional_kwargs"] = {**original.additional_kwargs, REASONING: ""}
     return original.model_copy(update=fields)
-
-
-def _with_record(response: ModelResponse[Any], fitted: Fitted) -> _Reply:
-    """The response, with an update that stores the compaction if there is a new one."""
-    if fitted.record is None:
-        return response
-    return ExtendedModelResponse(response, Command(update={"loom_memory": fitted.record}))

@@ -7,54 +7,76 @@ from typing import Any, ClassVar, cast
 from loom.errors import MissingExtraError
 
 try:
-    from pydantic_ai import AgentRunResult, FunctionToolset, RunContext, Tool
+    from pydantic_ai import AgentRunResult, FunctionToolset, RetryModelRequest, RunContext, Tool
     from pydantic_ai.capabilities import AbstractCapability, CapabilityState
-    from pydantic_ai.messages import ModelMessage
+    from pydantic_ai.messages import ModelMessage, ModelResponse, UserContent
     from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
     from pydantic_ai.settings import ModelSettings
 except ImportError as error:
     raise MissingExtraError("The Pydantic AI adapter", "pydantic-ai") from error
 
 from loom.codec import JsonObject
-from loom.integrations._mirror import Mirror
+from loom.integrations._mirror import Fitted, Mirror
 from loom.integrations._pydantic_ai_messages import (
     UNPROMPTED,
     FlatHistory,
     HostRun,
+    files_in,
     flatten,
+    from_pydantic_ai,
     read_entry,
     state_of,
+    write_content,
     write_window,
 )
+from loom.integrations._record import RECORD_KEY
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.wire import Wire
 
-__all__ = ["MemoryCapability"]
+__all__ = ["MemoryCapability", "from_pydantic_ai"]
 
-_KEY = "loom_memory"
+
+@dataclass
+class _Step:
+    """One model request, which may take several attempts.
+
+    Attributes:
+        flat: The whole history.
+        request: The history's last message, on which a compaction is stored.
+        fitted: The window to send.
+        recovered: Whether that window replaces one that was refused.
+    """
+
+    flat: FlatHistory
+    request: ModelMessage
+    fitted: Fitted
+    recovered: bool = False
 
 
 @dataclass
 class _RunState:
-    """What the adapter keeps for one run: the request that holds its newest compaction."""
+    """A run's newest step, and the message that holds its newest compaction."""
 
+    step: _Step | None = None
     holder: ModelMessage | None = None
 
     def store(self, record: JsonObject, on: ModelMessage) -> None:
         """Put `record` in the metadata of `on`, and remove the run's previous record."""
         if self.holder and self.holder.metadata:
             self.holder.metadata = {
-                k: v for k, v in self.holder.metadata.items() if k != _KEY
+                k: v for k, v in self.holder.metadata.items() if k != RECORD_KEY
             } or None
-        on.metadata = {**(on.metadata or {}), _KEY: record}
+        on.metadata = {**(on.metadata or {}), RECORD_KEY: record}
         self.holder = on
 
 
 @dataclass
 class MemoryCapability(AbstractCapability[Any]):
     """A Pydantic AI capability that sends the model Memory's window, and leaves the history whole.
+
+    After a refused file, an oversized request or a context overflow, it tries again with less.
 
     Attributes:
         memory: The budget, the token counter and any summarizer.
@@ -81,9 +103,12 @@ class MemoryCapability(AbstractCapability[Any]):
     def get_toolset(self) -> FunctionToolset[Any] | None:
         """The toolset with `recall`, unless that is turned off."""
 
-        async def recall(ctx: RunContext[Any], query: str, page: int = 1) -> str:
+        async def recall(
+            ctx: RunContext[Any], query: str, page: int = 1
+        ) -> str | list[UserContent]:
             flat = _flatten(ctx, ctx.messages)
-            return self._mirror.recall(_thread_key(flat), flat.entries, query, page)
+            blocks = await self._mirror.recall(_thread_key(flat), flat.entries, query, page)
+            return write_content(blocks, files_in(flat.entries))
 
         return (
             FunctionToolset([Tool(recall, description=RECALL_DESCRIPTION)]) if self.recall else None
@@ -95,22 +120,46 @@ class MemoryCapability(AbstractCapability[Any]):
         """Pydantic AI's hook: replace the request's messages with the window."""
         flat = _flatten(ctx, request_context.messages)
         parameters = request_context.model_request_parameters
-        window, record = await self._mirror.fit(
+        fitted = await self._mirror.fit(
             _thread_key(flat),
             flat.entries,
             _stored_record(flat.history),
             tools=self._specs(parameters),
             instructions=_instructions(parameters, flat),
         )
-        if record is not None:
-            # It goes on the request, since `run_stream` copies the response before a hook sees it.
-            self._run(ctx).store(record, on=ctx.messages[-1])
-        settings = request_context.model_settings
-        if (off := _budget_off(request_context)) and has_lost_opening_thought(window):
-            settings = cast(ModelSettings, {**(settings or {}), **off})
-        return replace(
-            request_context, messages=write_window(window, flat), model_settings=settings
-        )
+        # It goes on the request, since `run_stream` copies the response before a hook sees it.
+        run = self._run(ctx)
+        run.step = _Step(flat, ctx.messages[-1], fitted)
+        if record := fitted.record():
+            run.store(record, on=run.step.request)
+        return _windowed(request_context, run.step)
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        """Pydantic AI's hook: ask for another attempt if a smaller request may be accepted."""
+        step = self._run(ctx).step
+        if step is None or (recovered := await self._mirror.recover(step.fitted, error)) is None:
+            raise error
+        step.fitted, step.recovered = recovered, True
+        raise RetryModelRequest
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Pydantic AI's hook: give a further attempt the smaller window."""
+        step = self._run(ctx).step
+        return _windowed(request_context, step) if step and step.recovered else request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """Pydantic AI's hook: remember the smaller window, now that it has been accepted."""
+        run = self._run(ctx)
+        if run.step and run.step.recovered and (record := run.step.fitted.record()):
+            self._mirror.keep(run.step.fitted)
+            run.store(record, on=run.step.request)
+        return response
 
     async def after_run(
         self, ctx: RunContext[Any], *, result: AgentRunResult[Any]
@@ -121,7 +170,7 @@ class MemoryCapability(AbstractCapability[Any]):
         holder, history = self._run(ctx).holder, result.all_messages()
         for before, message, after in zip(history, history[1:], history[2:], strict=False):
             if message is holder and before.kind == "request":
-                after.metadata = {**(after.metadata or {}), _KEY: _stored_record([message])}
+                after.metadata = {**(after.metadata or {}), RECORD_KEY: _stored_record([message])}
         if ctx.prompt is None:
             for reply in [m for m in result.new_messages() if m.kind == "response"][:1]:
                 reply.metadata = {**(reply.metadata or {}), UNPROMPTED: True}
@@ -147,6 +196,14 @@ def _flatten(ctx: RunContext[Any], history: Sequence[ModelMessage]) -> FlatHisto
     return flatten(history, HostRun(ctx.run_id, has_prompt=ctx.prompt is not None))
 
 
+def _windowed(request: ModelRequestContext, step: _Step) -> ModelRequestContext:
+    """The request with the window in place of its messages."""
+    window, settings = step.fitted.window(), request.model_settings
+    if (off := _budget_off(request)) and has_lost_opening_thought(window):
+        settings = cast(ModelSettings, {**(settings or {}), **off})
+    return replace(request, messages=write_window(window, step.flat), model_settings=settings)
+
+
 def _budget_off(request: ModelRequestContext) -> Wire:
     """The settings that turn off a manual thinking budget, if the request has one."""
     off: Wire = {}
@@ -167,8 +224,8 @@ def _thread_key(flat: FlatHistory) -> Hashable:
 def _stored_record(history: Sequence[ModelMessage]) -> object:
     """The newest compaction in the history's metadata, if any."""
     for message in reversed(history):
-        if message.metadata and _KEY in message.metadata:
-            return message.metadata[_KEY]
+        if message.metadata and RECORD_KEY in message.metadata:
+            return message.metadata[RECORD_KEY]
     return None
 
 

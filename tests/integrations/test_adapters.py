@@ -24,7 +24,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AnyModel
 
-from loom.integrations import MemoryCapability, MemoryMiddleware
+from loom.integrations import MemoryCapability, MemoryFilter, MemoryMiddleware
 from loom.memory import Memory, Summarizer, SummarizerConfig, trigger_summary_on_token_count
 from loom.message import (
     ApproximateCounter,
@@ -32,46 +32,29 @@ from loom.message import (
     BudgetError,
     Thinking,
     count_tokens,
-    validate,
 )
-from loom.message.clip import full_text
-from tests.integrations.hosts import INSTRUCTIONS, ChatModel, LangChain, PydanticAI, read
+from tests.integrations.hosts import (
+    INSTRUCTIONS,
+    ChatModel,
+    LangChain,
+    OpenAIAgents,
+    PydanticAI,
+    read,
+)
+from tests.integrations.windows import BUDGET, TASK, assert_promises, cuts, texts
 
-BUDGET = 4000
-TASK = "For account ACC-7731, read 50 pages."
 
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(params=["langchain", "pydantic-ai"])
+@pytest.fixture(params=["langchain", "pydantic-ai", "openai-agents"])
 def make(request):
     def build(budget=BUDGET, summarizer=None):
         memory = Memory(budget, summarizer=summarizer)
         if request.param == "langchain":
             return LangChain(MemoryMiddleware(memory))
-        return PydanticAI(MemoryCapability(memory))
+        if request.param == "pydantic-ai":
+            return PydanticAI(MemoryCapability(memory))
+        return OpenAIAgents(MemoryFilter(memory))
 
     return build
-
-
-def texts(window):
-    return [full_text(message) for message in window]
-
-
-def cuts(windows):
-    """How often a window was not the start of the next."""
-    pairs = itertools.pairwise(map(texts, windows))
-    return sum(after[: len(before)] != before for before, after in pairs)
-
-
-def assert_promises(windows, task, budget=BUDGET):
-    for window in windows:
-        validate(window)
-        assert count_tokens(window, ApproximateCounter()) <= budget
-        assert texts(window).count(INSTRUCTIONS) == texts(window).count(task) == 1
 
 
 async def test_fifty_rounds_keep_the_task_and_the_stored_history(make):
@@ -390,9 +373,72 @@ def test_langchain_pauses_a_thinking_budget_that_claude_would_reject(nested):
     [
         ("langchain", "from_langchain", "langchain"),
         ("pydantic_ai", "MemoryCapability", "pydantic-ai"),
+        ("agents", "MemoryFilter", "openai-agents"),
     ],
 )
 def test_a_missing_extra_is_named(module, name, extra):
     code = f"import sys; sys.modules[{module!r}] = None; from loom.integrations import {name}"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f"needs Loom's `{extra}` extra" in ran.stderr
+
+
+OVERFLOW = (400, "prompt is too long")
+
+
+def long_chat():
+    return [m for n in range(10) for m in (f"Part {n}. " + "Some words. " * 90, "Noted.")]
+
+
+def test_langchains_invoke_retries_an_overflow():
+    host = LangChain(MemoryMiddleware(Memory(BUDGET)))
+    host.refusal = lambda window: len("".join(texts(window))) > 9000 and OVERFLOW
+    history = host.ask("Now?", [*zip(itertools.cycle(["user", "ai"]), long_chat(), strict=False)])
+    host.ask("And now?", history)
+    assert [bool(host.refusal(window)) for window in host.windows] == [True, False, False]
+
+
+def test_langchains_invoke_can_recall():
+    host = LangChain(MemoryMiddleware(Memory(BUDGET)))
+    host.ask("recall m2", host.ask("read 12"))
+    assert read(0) in host.windows[-1][-1].text
+
+
+async def test_pydantic_ai_retries_a_streamed_overflow_and_stores_what_worked():
+    history, sizes = [], []
+    for words, reply in zip(*[iter(long_chat())] * 2, strict=True):
+        history.append(pai.ModelRequest([pai.UserPromptPart(words)]))
+        history.append(pai.ModelResponse([pai.TextPart(reply)]))
+
+    async def stream(messages, info):
+        assert info.instructions == INSTRUCTIONS
+        sizes.append(len("".join(texts(PydanticAI.as_loom(messages)))))
+        if sizes[-1] > 9000:
+            raise PydanticAI.error(OVERFLOW[0], {"error": {"message": OVERFLOW[1]}})
+        yield "Now."
+
+    for prompt in ("Now?", "And now?"):
+        agent = PydanticAI(MemoryCapability(Memory(BUDGET))).agent
+        model = FunctionModel(stream_function=stream)
+        async with agent.run_stream(prompt, message_history=history, model=model) as result:
+            assert await result.get_output() == "Now."
+            history = PydanticAI.reloaded(result.all_messages())
+    assert [size > 9000 for size in sizes] == [True, False, False]
+
+
+@pytest.mark.parametrize("words", [300, 9000])
+def test_langchains_reasoning_content_counts_towards_the_budget(words):
+    sent, host = [], LangChain()
+
+    def answer(messages):
+        sent.append([m.additional_kwargs.get("reasoning_content", "") for m in messages])
+        reply = host.answer(messages)
+        reply.additional_kwargs["reasoning_content"] = "word " * words
+        return reply
+
+    middleware = [MemoryMiddleware(Memory(BUDGET))]
+    host.agent = create_agent(ChatModel(answer=answer), [read], middleware=middleware)
+    history = host.ask("read 12")
+    assert count_tokens(host.as_loom(history)[1:2], ApproximateCounter()) >= words
+    assert all(count_tokens(window, ApproximateCounter()) <= BUDGET for window in host.windows)
+    assert any(sent[-1]) == (words < BUDGET)
+    assert history[1].additional_kwargs == {"reasoning_content": "word " * words}
