@@ -286,7 +286,7 @@ def write_content(
     for block in blocks:
         if isinstance(block, Text):
             content.append(block.text.removeprefix("\n"))
-        elif isinstance(block, Media):
+        elif isinstance(block, Image | Audio | Document):
             content.append(by_source.get(_source(block)) or _write_file(block))
     return content
 
@@ -296,7 +296,7 @@ def _source(file: Block) -> str | None:
     return file.url or file.data
 
 
-def _write_file(file: Media) -> host.UserContent:
+def _write_file(file: File) -> host.UserContent:
     if file.data is None:
         return block_text(file)
     media_type = file.media_type or "application/octet-stream"
