@@ -17,9 +17,9 @@ class Sql(Protocol):
     def __call__(self, statement: str, values: Mapping[str, object] = ..., /) -> list[Any]: ...
 
 
-def integer_rows(rows: Sequence[Sequence[int]]) -> str:
-    """The parameter `:rows`, which `{INTEGER_ROWS}` reads as a table with columns a, b and c."""
-    return dumps(rows).decode()
+def integer_rows(rows: Sequence[Sequence[int]]) -> dict[str, object]:
+    """The parameters that `{INTEGER_ROWS}` reads as a table with the columns a, b and c."""
+    return {"rows": dumps(rows).decode(), "row_count": len(rows)}
 
 
 class Driver(Protocol):

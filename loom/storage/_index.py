@@ -7,7 +7,7 @@ Whatever an entry still lacks is added by the next search of its namespace.
 
 import heapq
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -46,7 +46,8 @@ MAX_FAILURES = 20
 _IN_SPAN = "namespace >= :start AND namespace < :end"
 _ENTRY = "loom_entries WHERE namespace = :namespace AND key = :key"
 _CENSUS = f"""
-    SELECT count(NULLIF(length, 0)), coalesce(sum(length), 0), count(*) - count(length),
+    SELECT count(NULLIF(length, 0)), coalesce(sum(CASE WHEN length > 0 THEN id END), 0),
+        coalesce(sum(length), 0), count(*) - count(length),
         (SELECT count(*) FROM loom_store WHERE expires <= (SELECT {{NOW}}) AND {_IN_SPAN})
     FROM loom_entries WHERE {_IN_SPAN}"""
 _LACKS_TERMS = "length IS NULL"
@@ -58,10 +59,11 @@ _TEXTS = """
     WHERE id = given.a"""
 
 
-class Census(NamedTuple):
+class _Census(NamedTuple):
     """Counts of the values in a span of namespaces."""
 
     searchable: int
+    sum_of_ids: int
     terms: int
     unindexed: int
     expired: int
@@ -110,31 +112,40 @@ class Index:
             async for batch in self._lacking(_LACKS_VECTOR, {**span, "model": model}):
                 await self._save_vectors(batch, await _embed_texts(embedder, batch))
 
-    async def census(self, span: Mapping[str, bytes]) -> Census:
-        (row,) = await self._workers.query(repr(span), _CENSUS, span)
-        return Census(*map(int, row))
-
     async def add_missing_terms(self, span: Mapping[str, bytes]) -> None:
         async for batch in self._lacking(_LACKS_TERMS, span):
             for entries in await anyio.to_thread.run_sync(_count_in_groups, batch):
                 await self._workers.transact(repr(span), partial(save_terms, entries=entries))
 
     async def rank(
-        self, span: Mapping[str, bytes], census: Census, query: str, limit: int
+        self,
+        span: Mapping[str, bytes],
+        query: str,
+        limit: int,
+        purge_expired: Callable[[], Awaitable[object]],
     ) -> dict[int, float]:
         """The best entries, in order, with their scores. Of equals, the newer comes first."""
         terms = await off_loop_if_large(lambda: count_terms(query), len(query) * TERMS_COST)
-        by_words = partial(
-            rank_by_words,
-            span=span,
-            query=terms,
-            values=census.searchable,
-            length=census.terms,
-            limit=max(limit, WORD_CANDIDATES) if self._embedder else limit,
-        )
-        scores = await self._workers.read(repr(span), by_words)
-        if self._embedder and (vector := await _try_query(self._embedder, query)) is not None:
-            probe = Probe(span, self._model(vector), vector[0], limit, also=scores)
+        candidates = max(limit, WORD_CANDIDATES) if self._embedder else limit
+
+        def by_words(sql: Sql) -> tuple[_Census, dict[int, float]]:
+            census = _Census(*map(int, sql(_CENSUS, span)[0]))
+            if not census.searchable:
+                return census, {}
+            return census, rank_by_words(
+                sql, span, terms, values=census.searchable, length=census.terms, limit=candidates
+            )
+
+        census, scores = await self._workers.read(repr(span), by_words)
+        if census.expired or census.unindexed:
+            if census.expired:  # They would take the places of live values.
+                await purge_expired()
+            await self.add_missing_terms(span)
+            census, scores = await self._workers.read(repr(span), by_words)
+        embedder = self._embedder if census.searchable else None
+        if embedder and (vector := await _try_query(embedder, query)) is not None:
+            contents = census.searchable, census.sum_of_ids
+            probe = Probe(span, contents, self._model(vector), vector[0], limit, also=scores)
             similar = await self._compare(probe, census.searchable)
             scores = {
                 entry: similar.get(entry, 0) + WORDS_WEIGHT * scores.get(entry, 0)
@@ -161,7 +172,7 @@ class Index:
         statement = f"SELECT id FROM loom_entries WHERE {_IN_SPAN} AND {condition}"
         entries = await self._workers.query(key, statement, values)
         for start in range(0, len(entries), BATCH):
-            given = {"rows": integer_rows(entries[start : start + BATCH])}
+            given = integer_rows(entries[start : start + BATCH])
             rows = await self._workers.query(key, _TEXTS, given)
             if rows:
                 yield await anyio.to_thread.run_sync(_read_texts, rows)

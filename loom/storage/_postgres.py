@@ -34,9 +34,11 @@ _WORDS = {
     "BYTES": "BYTEA",
     "ITEMS_OF": "SELECT json_array_elements_text",
     "JSON": "JSON",
+    # Without the limit the planner expects 100 rows, and may scan a whole table to match one.
     "INTEGER_ROWS": """
         SELECT CAST(value -> 0 AS BIGINT) AS a, CAST(value -> 1 AS BIGINT) AS b,
-            CAST(value -> 2 AS BIGINT) AS c FROM jsonb_array_elements(CAST(:rows AS JSONB))""",
+            CAST(value -> 2 AS BIGINT) AS c FROM jsonb_array_elements(CAST(:rows AS JSONB))
+        LIMIT :row_count""",
     # Until the transaction ends, new tables go beside the ones that Loom already has.
     "USE_SCHEMA_OF_STORE": """
         SELECT set_config('search_path', CAST(CAST(relnamespace AS regnamespace) AS TEXT), true)

@@ -60,7 +60,7 @@ _DROP_ENTRY = "DELETE FROM loom_entries WHERE namespace = OLD.namespace AND key 
 _CHANGED = "(OLD.namespace, OLD.key, OLD.value) <> (NEW.namespace, NEW.key, NEW.value)"
 _INDEXES_AND_FIRST_ENTRIES = (
     "CREATE INDEX loom_terms_entry ON loom_terms (entry)",
-    "CREATE INDEX loom_entries_length ON loom_entries (namespace, length)",
+    "CREATE INDEX loom_entries_length ON loom_entries (namespace, length, id)",
     """INSERT INTO loom_entries (namespace, key)
         SELECT namespace, key FROM loom_store ORDER BY namespace, key""",
 )

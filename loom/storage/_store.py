@@ -239,17 +239,11 @@ class Store:
         return await self._workers.query("", _LIST, {**first, "end": span["end"], "limit": limit})
 
     async def _best(self, span: dict[str, bytes], query: str, limit: int) -> list[Any]:
-        census = await self._index.census(span)
-        if census.expired or census.unindexed:
-            if census.expired:  # They would take the places of live values.
-                await self.purge_expired()
-            await self._index.add_missing_terms(span)
-            census = await self._index.census(span)
-        if not census.searchable:
+        scores = await self._index.rank(span, query, limit, self.purge_expired)
+        if not scores:
             return []
-        scores = await self._index.rank(span, census, query, limit)
         entries = integer_rows([[entry] for entry in scores])
-        rows = await self._workers.query(repr(span), _FETCH, {"rows": entries})
+        rows = await self._workers.query(repr(span), _FETCH, entries)
         found = {entry: row for entry, *row in rows}
         return [(*found[entry], score) for entry, score in scores.items() if entry in found]
 

@@ -4,19 +4,28 @@ Both databases compare the query with every vector of the namespaces searched. A
 index would be one graph for all tenants, in which one tenant's values decide another's results.
 """
 
+import json
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from threading import Lock
 from typing import Protocol
 
 from attrs import frozen
+from cachetools import LRUCache
 from pydantic_core import to_json
 
-from loom.storage._driver import Driver, Sql
+from loom.storage._driver import Driver, Sql, integer_rows
 from loom.storage._errors import StorageError, UnavailableError
-from loom.storage._workers import Workers
+from loom.storage._workers import Workers, off_loop_if_large
 from loom.vectors import Matrix
 
 PAGE_BYTES = 3_000_000
-"""How much SQLite compares in one job. Other users' jobs run between the pages."""
+"""How many bytes of vectors SQLite reads in one job. Other users' jobs run between the pages."""
+
+CACHE_BYTES = 256_000_000
+"""How many bytes of SQLite's vectors stay in memory, for the namespaces searched last."""
+
+_COMPARING_SPEEDUP = 50  # Comparing vectors is about this much faster than decoding JSON.
 
 
 @frozen
@@ -25,6 +34,8 @@ class Probe:
 
     Attributes:
         span: The `start` and `end` of the namespaces to search.
+        contents: How many searchable entries those hold, and the sum of their ids. Ids only grow,
+            so any change to the entries changes this.
         model: The embedder's name and the length of its vectors. Only such vectors are compared.
         vector: The query, as one unit vector.
         limit: How many of the nearest entries are wanted.
@@ -32,6 +43,7 @@ class Probe:
     """
 
     span: Mapping[str, bytes]
+    contents: tuple[int, int]
     model: str
     vector: Matrix
     limit: int
@@ -51,54 +63,103 @@ class Vectors(Protocol):
         """Return the similarity of each entry wanted, and how many vectors were compared."""
 
 
+@frozen(eq=False)
+class _Page:
+    """Some entries' vectors, with the row of each entry. An entry's vector never changes."""
+
+    entries: Sequence[int]
+    rows: dict[int, int]
+    sum_of_ids: int
+    matrix: Matrix
+
+    def compare(self, probe: Probe) -> dict[int, float]:
+        import numpy
+
+        # Unlike `@`, this starts no threads, and gives equal vectors equal scores.
+        scores = numpy.einsum("ij,j->i", self.matrix, probe.vector)
+        rank = max(len(scores) - probe.limit, 0)
+        wanted = numpy.flatnonzero(scores >= numpy.partition(scores, rank)[rank]).tolist()
+        wanted += [self.rows[entry] for entry in probe.also if entry in self.rows]
+        return dict(zip([self.entries[r] for r in wanted], scores[wanted].tolist(), strict=True))
+
+
+def _bytes_of(pages: Sequence[_Page]) -> int:
+    return 1000 + sum(page.matrix.nbytes + 100 * len(page.entries) for page in pages)
+
+
 class BlobVectors:
     """SQLite keeps each vector as little-endian 32-bit floats, and numpy compares them."""
 
     _INSERT = """
         INSERT OR IGNORE INTO loom_vectors
         SELECT id, :model, namespace, :vector FROM loom_entries WHERE id = :entry"""
-    # Two ranges, since SQLite would scan a namespace from its start for `(a, b) > (:a, :b)`.
-    _PAGE = """
-        SELECT entry, vector, namespace FROM loom_vectors
-        WHERE model = :model AND namespace = :start AND entry > :entry
-        UNION ALL SELECT entry, vector, namespace FROM loom_vectors
-        WHERE model = :model AND namespace > :start AND namespace < :end
-        ORDER BY namespace, entry LIMIT :limit"""
+    _ENTRIES = """
+        SELECT json_group_array(entry) FROM loom_vectors
+        WHERE model = :model AND namespace >= :start AND namespace < :end"""
+    _READ = """
+        SELECT entry, vector FROM ({INTEGER_ROWS}) AS given CROSS JOIN loom_vectors
+        WHERE entry = given.a AND model = :model"""
+
+    def __init__(self) -> None:
+        self._cache = LRUCache[object, Sequence[_Page]](CACHE_BYTES, getsizeof=_bytes_of)
+        self._lock = Lock()
 
     def set_up(self, driver: Driver) -> None:
-        """The table is part of the schema."""
+        with self._lock:  # The file may have been replaced since it was last open.
+            self._cache.clear()
 
     def save(self, sql: Sql, model: str, entries: Sequence[int], vectors: Matrix) -> None:
         for entry, vector in zip(entries, vectors.astype("<f4"), strict=True):
             sql(self._INSERT, {"model": model, "entry": entry, "vector": vector.tobytes()})
 
     async def compare(self, workers: Workers, probe: Probe) -> tuple[dict[int, float], int]:
+        key = probe.model, *probe.span.values()
+        with self._lock:
+            cached = self._cache.get(key, ())
+        page_size = max(PAGE_BYTES // probe.vector.nbytes, 1)
+        count = sum(len(page.entries) for page in cached)
+        pages, unread = list(cached), list[int]()
+        if (count, sum(page.sum_of_ids for page in cached)) != probe.contents:
+            pages, unread = await workers.read(
+                "", lambda sql: self._reuse(sql, probe, cached, page_size)
+            )
+
+        def compare_pages() -> dict[int, float]:
+            return {entry: score for page in pages for entry, score in page.compare(probe).items()}
+
+        size = _bytes_of(pages)
+        found = await off_loop_if_large(compare_pages, size // _COMPARING_SPEEDUP)
+        count = sum(len(page.entries) for page in pages)
+        for start in range(0, len(unread), page_size):
+            read = partial(self._read, model=probe.model, entries=unread[start : start + page_size])
+            if page := await workers.read("", read):
+                found |= page.compare(probe)
+                count += len(page.entries)
+                size += _bytes_of([page])
+                if size <= CACHE_BYTES:  # The rest of a larger span is read on every search.
+                    pages.append(page)
+        with self._lock:
+            self._cache[key] = pages
+        return found, count
+
+    def _reuse(
+        self, sql: Sql, probe: Probe, cached: Sequence[_Page], page_size: int
+    ) -> tuple[list[_Page], list[int]]:
+        """Return the cached pages that are full and still right, and the entries not in them."""
+        ((listed,),) = sql(self._ENTRIES, {**probe.span, "model": probe.model})
+        unread = set(json.loads(listed))
+        pages = [p for p in cached if len(p.entries) == page_size and unread.issuperset(p.entries)]
+        return pages, sorted(unread.difference(*(page.entries for page in pages)))
+
+    def _read(self, sql: Sql, model: str, entries: Sequence[int]) -> _Page | None:
         import numpy
 
-        size = max(PAGE_BYTES // probe.vector.nbytes, 1)
-        place = {**probe.span, "model": probe.model, "entry": 0, "limit": size}
-        found: dict[int, float] = {}
-
-        def compare_page(sql: Sql) -> tuple[int, int, bytes]:
-            """Return how many rows the page has, and the entry and namespace of its last."""
-            rows = sql(self._PAGE, place)
-            if not rows:
-                return 0, 0, b""
-            entries, blobs, namespaces = zip(*rows, strict=True)
-            matrix = numpy.frombuffer(b"".join(blobs), "<f4").reshape(len(rows), -1)
-            # Unlike `@`, this starts no threads, and gives equal vectors equal scores.
-            scores = numpy.einsum("ij,j->i", matrix, probe.vector)
-            nearest = numpy.lexsort((entries, scores))[-probe.limit :].tolist()
-            wanted = [row for row, entry in enumerate(entries) if entry in probe.also]
-            found.update({entries[row]: float(scores[row]) for row in nearest + wanted})
-            return len(rows), entries[-1], namespaces[-1]
-
-        compared = 0
-        while True:
-            count, place["entry"], place["start"] = await workers.read("", compare_page)
-            compared += count
-            if count < size:
-                return found, compared
+        rows = sql(self._READ, {**integer_rows([[entry] for entry in entries]), "model": model})
+        if not rows:
+            return None
+        found, blobs = zip(*rows, strict=True)
+        matrix = numpy.frombuffer(b"".join(blobs), "<f4").reshape(len(rows), -1)
+        return _Page(found, {entry: row for row, entry in enumerate(found)}, sum(found), matrix)
 
 
 class PgVectors:

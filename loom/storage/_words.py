@@ -74,10 +74,10 @@ def _hash(term: str) -> int:
 def save_terms(sql: Sql, entries: Mapping[int, Terms]) -> None:
     """Index these entries, except any that were deleted or indexed meanwhile."""
     lengths = [(entry, sum(terms.values())) for entry, terms in entries.items()]
-    claimed = sql(_CLAIM, {"rows": integer_rows(lengths)})
+    claimed = sql(_CLAIM, integer_rows(lengths))
     rows = [(entry, term, uses) for (entry,) in claimed for term, uses in entries[entry].items()]
     if rows:
-        sql(_INSERT, {"rows": integer_rows(rows)})
+        sql(_INSERT, integer_rows(rows))
 
 
 def rank_by_words(
@@ -93,7 +93,7 @@ def rank_by_words(
         length: How many terms those values have in all.
         limit: The most entries to return.
     """
-    counts = sql(_COUNT, {**span, "rows": integer_rows([[term] for term in query])})
+    counts = sql(_COUNT, {**span, **integer_rows([[term] for term in query])})
     # Terms that no value has count too: matching "the" alone is a small part of a long question.
     rarity = {term: math.log1p((max(values - n, 0) + 0.5) / (n + 0.5)) for term, n in counts}
     scale = _WHOLE_QUERY / (sum(rarity.values()) or 1)
@@ -106,5 +106,5 @@ def rank_by_words(
         weights.append((term, math.ceil(rarity[term] * scale)))
     if not weights:
         return {}
-    given = {"rows": integer_rows(weights), "slope": 900_000 * values // length, "limit": limit}
+    given = {**integer_rows(weights), "slope": 900_000 * values // length, "limit": limit}
     return {entry: int(score) / _WHOLE_QUERY for entry, score in sql(_SCORE, {**span, **given})}

@@ -10,6 +10,7 @@ from benchmarks.databases import POSTGRES
 from loom.errors import ConfigError
 from loom.storage import SQLite, StorageError, _vectors, open_database
 from loom.testing import SimulatedEmbedder
+from loom.vectors import unit_vectors
 from tests.support import require
 
 C7 = ("customers", "c7")
@@ -209,13 +210,26 @@ async def test_an_older_workers_writes_keep_the_index_right(meaning, old_put, ra
     assert sizes(raw) == [0, 0, 0]
 
 
-async def test_pages_of_vectors_give_the_same_result_as_one(meaning, monkeypatch):
-    for number in range(20):
-        await meaning.put((*C7, str(number % 3)), str(number), f"router {'x' * number}")
-    whole = await keys(meaning, "wifi xxx")
+@pytest.mark.parametrize("cache_bytes", [15_000, 1_000_000])
+async def test_cached_vectors_follow_another_workers_changes(tmp_path, monkeypatch, cache_bytes):
     monkeypatch.setattr(_vectors, "PAGE_BYTES", 4096)
-    assert await keys(meaning, "wifi xxx") == whole
-    assert len(whole) == 20
+    monkeypatch.setattr(_vectors, "CACHE_BYTES", cache_bytes)
+    chance, embedder, values = random.Random(0), Embedder(), {}
+    (query,) = await unit_vectors(embedder, ["wifi"])
+    reader, writer = (SQLite(tmp_path / "a.db", embedder=embedder) for _ in range(2))
+    async with reader, writer:
+        for step in range(80):
+            key = str(chance.randrange(25))
+            if chance.random() < 0.2:
+                values.pop(key, None)
+                await writer.store.delete(C7, key)
+            else:
+                values[key] = f"router w{step}"
+                await writer.store.put(C7, key, 0, text=values[key])
+            score = {k: (await unit_vectors(embedder, [v]))[0] @ query for k, v in values.items()}
+            for _ in range(2):
+                best = sorted(score, key=score.get, reverse=True)[:3]
+                assert await keys(reader.store, "wifi", limit=3) == best
 
 
 async def test_bad_arguments_are_refused(db):
