@@ -7,9 +7,8 @@ FOLDER/answers/*.json. `python -m benchmarks.reading score FOLDER` then scores t
 
 import argparse
 import json
-import random
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import anyio
@@ -18,17 +17,16 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.corpus import COUNTER, Recording, read_recordings
-from loom.codec import Json
-from loom.message import Assistant, Message, ToolCall
+from loom import replay
+from loom.codec import Json, JsonObject
+from loom.message import Message, ToolCall
 from loom.message.clip import full_text
 from loom.message.history import instructions_end
-from loom.replay import Policy, replay
+from loom.replay import Outcome, Policy, looks_up, sample_cases, score_answer
 
 POLICIES = {"whole": Policy.EVERYTHING, "trim": Policy.TRIM_TO_HALF, "memory": Policy.MEMORY}
 MOST_CASES = 10  # in a file
 MOST_CHARACTERS = 90_000  # in a file
-FREE_TEXT = {"expression", "summary", "thought"}  # arguments that no two writers word alike
-LOOKUPS = ("find_", "get_", "list_", "recall", "search_")
 
 TASK = """\
 You are the support agent in each of the cases below. The cases are unrelated: use nothing from one
@@ -49,80 +47,25 @@ class Case:
     call: ToolCall
     windows: Mapping[str, Sequence[Message]]
 
-    @property
-    def changes_something(self) -> bool:
-        return not self.call.name.startswith(LOOKUPS)
-
-
-async def candidates(run: Recording, budget: int) -> list[Case]:
-    """The requests after both policies have compacted whose reply is one call to score."""
-    replays = [
-        await replay(
-            run.messages,
-            policy,
-            budget=budget,
-            token_counter=COUNTER,
-            tools=run.tools,
-            keep_windows=True,
-        )
-        for policy in POLICIES.values()
-    ]
-    cases = []
-    compacted: set[str] = set()
-    for same_request in zip(*(result.requests for result in replays), strict=True):
-        requests = dict(zip(POLICIES, same_request, strict=True))
-        compacted |= {name for name, request in requests.items() if request.digest is not None}
-        windows = {name: request.window for name, request in requests.items() if request.window}
-        index = same_request[0].index
-        calls = calls_of([run.messages[index]])
-        can_be_scored = len(calls) == 1 and calls[0].args.keys() - FREE_TEXT
-        if can_be_scored and compacted == {"trim", "memory"} and len(windows) == len(POLICIES):
-            cases.append(Case(run, index, calls[0], windows))
-    return cases
-
-
-def calls_of(messages: Iterable[Message]) -> list[ToolCall]:
-    return [call for m in messages if isinstance(m, Assistant) for call in m.tool_calls]
-
 
 async def sample(runs: Sequence[Recording], budget: int, count: int, seed: int) -> list[Case]:
-    """Up to `count` cases, each from another run. Calls that change something come first."""
-    cases = [case for run in runs for case in await candidates(run, budget)]
-
-    def rank(case: Case) -> tuple[bool, float]:
-        # Each case draws its own number, so a change to Memory leaves most of the sample as it was.
-        draw = random.Random(f"{seed} {case.run.id} {case.index}").random()
-        return not case.changes_something, draw
-
-    by_run: dict[str, Case] = {}
-    for case in sorted(cases, key=rank):
-        by_run.setdefault(case.run.id, case)
-    return list(by_run.values())[:count]
-
-
-def shape(values: Sequence[Json]) -> Json:
-    """The form that most of these recorded values have, with a type's name for each plain value."""
-    objects = [value for value in values if isinstance(value, Mapping)]
-    lists = [value for value in values if isinstance(value, list | tuple)]
-    if 2 * len(objects) > len(values):
-        keys = Counter(key for value in objects for key in value)
-        usual = [key for key, uses in keys.items() if 2 * uses > len(objects)]
-        return {key: shape([value[key] for value in objects if key in value]) for key in usual}
-    if 2 * len(lists) > len(values):
-        return [shape([item for value in lists for item in value])]
-    if values and all(isinstance(value, int | float) for value in values):
-        return "number"
-    choices = sorted(set(map(str, values)))
-    # A few values in many calls are an enumeration, which a real schema would list.
-    return " | ".join(choices) if 2 <= len(choices) <= 3 and len(values) >= 10 else "string"
+    """Up to `count` cases, each from another run. `loom replay --model` samples the same way."""
+    recordings = [replay.Recording(run.id, run.messages, run.tools) for run in runs]
+    sampled = await sample_cases(
+        recordings, POLICIES.values(), budget=budget, count=count, token_counter=COUNTER, seed=seed
+    )
+    by_run: dict[int, Case] = {}
+    for case in sampled:
+        windows = {name: case.windows[policy] for name, policy in POLICIES.items()}
+        by_run.setdefault(
+            case.recording, Case(runs[case.recording], case.index, case.call, windows)
+        )
+    return list(by_run.values())
 
 
 def signatures(runs: Sequence[Recording]) -> dict[str, Json]:
     """Each tool's parameters. The recordings hold no schemas, so these come from the calls."""
-    arguments: defaultdict[str, list[Json]] = defaultdict(list)
-    for call in calls_of(message for run in runs for message in run.messages):
-        arguments[call.name].append(call.args)
-    return {name: shape(arguments[name]) for name in sorted(arguments)}
+    return replay.signatures(message for run in runs for message in run.messages)
 
 
 @frozen
@@ -188,29 +131,13 @@ def write_cases(folder: Path, cases: Sequence[Case], tools: Mapping[str, Json]) 
     (folder / "key.json").write_text(key, "utf-8")
 
 
-def comparable(value: Json, form: Json) -> Json:
-    """`value` without free text, and without keys that the tool's signature `form` lacks."""
-    if isinstance(value, list) and isinstance(form, list):
-        return [comparable(item, form[0]) for item in value]
-    if not (isinstance(value, Mapping) and isinstance(form, Mapping)):
-        return value
-    kept = {key: comparable(value.get(key), form[key]) for key in form if key not in FREE_TEXT}
-    # Lists of ids may come in any order, so long as old and new items stay paired.
-    lists = {k: v for k, v in kept.items() if form[k] == ["string"] and isinstance(v, list)}
-    if len(set(map(len, lists.values()))) == 1:
-        rows = sorted(zip(*lists.values(), strict=True), key=str)
-        kept |= {key: [row[column] for row in rows] for column, key in enumerate(lists)}
-    return kept
-
-
-def outcome(answer: Json, tool: str, arguments: Json, form: Json) -> str:
+def outcome(answer: Json, tool: str, arguments: JsonObject, form: Json) -> Outcome:
     """How a reader's answer compares with the recorded call of `tool`."""
-    if not isinstance(answer, Mapping):
-        return "unanswered"
-    same_arguments = comparable(answer.get("arguments"), form) == comparable(arguments, form)
-    if answer.get("tool") == tool:
-        return "right" if same_arguments else "wrong"
-    return "looked up" if str(answer.get("tool")).startswith(LOOKUPS) else "wrong"
+    calls = []
+    if isinstance(answer, Mapping):
+        given = answer.get("arguments")
+        calls = [ToolCall("", str(answer.get("tool")), given if isinstance(given, Mapping) else {})]
+    return score_answer(calls, ToolCall("", tool, arguments), form)
 
 
 def score(folder: Path) -> dict[str, dict[str, str]]:
@@ -234,7 +161,7 @@ def score(folder: Path) -> dict[str, dict[str, str]]:
 
 
 def show(outcomes: Mapping[str, Mapping[str, str]]) -> None:
-    kinds = ["right", "looked up", "wrong", "unanswered"]
+    kinds = list(Outcome)
     table = Table("Policy", *map(str.capitalize, kinds), "Right, against whole", box=None)
     whole = Counter(outcomes["whole"].values())["right"]
     for policy, by_case in outcomes.items():
@@ -262,7 +189,7 @@ def main() -> None:
     runs = read_recordings(options.corpus)
     cases = anyio.run(sample, runs, options.budget, options.cases, options.seed)
     write_cases(options.folder, cases, signatures(runs))
-    changing = sum(case.changes_something for case in cases)
+    changing = sum(not looks_up(case.call.name) for case in cases)
     print(f"{len(cases)} cases, of which {changing} change something, in {options.folder}/cases")
 
 

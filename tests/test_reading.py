@@ -44,4 +44,7 @@ async def test_cases_are_written_without_their_answers_and_scored(tmp_path, monk
 def test_lists_of_ids_may_be_reordered_only_together(new, expected):
     recorded = {"old": ["a", "b"], "new": ["x", "y"]}
     answer = {"tool": "swap", "arguments": {"old": ["b", "a"], "new": new}}
-    assert reading.outcome(answer, "swap", recorded, reading.shape([recorded])) == expected
+    assert (
+        reading.outcome(answer, "swap", recorded, {"old": ["string"], "new": ["string"]})
+        == expected
+    )

@@ -5,9 +5,30 @@ from attrs import evolve, frozen
 
 from loom.errors import ConfigError
 from loom.memory import Memory, Summarizer, SummarizerConfig, trigger_summary_on_token_count
-from loom.message import Assistant, BudgetError, System, ToolCall, ToolResult, User, count_tokens
+from loom.message import (
+    Assistant,
+    BudgetError,
+    System,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+    User,
+    count_tokens,
+)
 from loom.message.counting import DEFAULT_COUNTER
-from loom.replay import Policy, Prices, Question, Unusable, Window, replay
+from loom.replay import (
+    Policy,
+    Prices,
+    Question,
+    Recording,
+    Unusable,
+    Window,
+    replay,
+    sample_cases,
+    score_answer,
+    signatures,
+)
 from loom.testing import ScriptedModel
 
 HISTORY = [
@@ -44,7 +65,9 @@ async def test_a_sliding_trim_loses_the_prefix_the_task_and_an_identifier():
 
 @pytest.mark.parametrize("policy", [Policy.MEMORY, Policy.LEDGER_LAST])
 async def test_loom_keeps_the_identifier_or_refuses_a_budget_that_cannot_hold(policy):
-    result = await run(policy, 50)
+    history = [*HISTORY[:4], *tool_loop(6)[2:], HISTORY[-1]]
+    assert (await replay(history, Policy.TRIM_TO_HALF, budget=600)).missing == 1
+    result = await replay(history, policy, budget=600)
     assert (result.missing, result.invalid, result.over_budget) == (0, 0, 0)
     assert (await run(policy, 15)).refused == 3
 
@@ -192,3 +215,60 @@ async def test_a_summarizers_requests_are_billed_with_the_compaction_that_made_t
     summaries = sum(count_tokens(request, DEFAULT_COUNTER) for request in model.requests)
     assert result.billed - result.tokens == summaries > 0
     assert all(r.digest is not None for r in result.requests if r.billed > r.tokens)
+
+
+def tool_loop(rounds, reply="", usage=None):
+    messages = [System("s"), User("Read it all.")]
+    for n in range(rounds):
+        call = ToolCall(f"c{n}", "read", {"page": n})
+        said = [Text(reply)] if reply else []
+        messages += [
+            Assistant([*said, call], usage=usage),
+            ToolResult("Some words. " * 60, call.id),
+        ]
+    return messages
+
+
+async def test_recorded_usage_changes_nothing():
+    plain = await replay(tool_loop(30), Policy.MEMORY, budget=2000)
+    recorded = await replay(tool_loop(30, usage=Usage(2500, 9)), Policy.MEMORY, budget=2000)
+    assert recorded.requests == plain.requests
+
+
+async def test_masking_clears_old_results_in_batches_and_keeps_the_calls():
+    result = await replay(tool_loop(20), Policy.MASK, budget=2000, keep_windows=True)
+    window = result.requests[-1].window
+    assert (result.invalid, result.over_budget, len(window)) == (0, 0, 40)
+    assert 0 < result.compactions <= 4
+    assert window[3].text == "[Result cleared.]" and window[-1].text.startswith("Some words.")
+
+
+async def test_masking_also_trims_when_the_replies_fill_the_window():
+    result = await replay(tool_loop(60, "Many words. " * 30), Policy.MASK, budget=2000)
+    assert (result.invalid, result.over_budget, result.refused) == (0, 0, 0)
+
+
+async def test_cases_follow_a_compaction_and_are_spread_over_the_recordings():
+    recordings = [Recording("a", tool_loop(30)), Recording("b", tool_loop(30))]
+    cases = await sample_cases(recordings, Policy, budget=1000, count=4)
+    assert sorted(case.recording for case in cases) == [0, 0, 1, 1]
+    for case in cases:
+        assert case.windows[Policy.EVERYTHING] == tuple(tool_loop(30)[: case.index])
+        assert len(case.windows[Policy.MEMORY]) < case.index
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [
+        ([("run", {"command": ["cp", "a", "b"], "description": "Other words."})], "right"),
+        ([("Read", {}), ("run", {"command": ["cp", "a", "b"]})], "right"),
+        ([("run", {"command": ["cp", "b", "a"]})], "wrong"),
+        ([("getFile", {})], "looked up"),
+        ([("listen", {})], "wrong"),
+        ([], "unanswered"),
+    ],
+)
+def test_an_answer_is_scored_against_the_recorded_call(answer, outcome):
+    recorded = ToolCall("c", "run", {"command": ["cp", "a", "b"], "description": "Copy."})
+    calls = [ToolCall("x", name, args) for name, args in answer]
+    assert score_answer(calls, recorded, signatures([Assistant([recorded])])["run"]) == outcome

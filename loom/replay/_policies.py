@@ -14,6 +14,7 @@ from loom.message import (
     InvalidHistoryError,
     Message,
     TokenCounter,
+    ToolResult,
     ToolSpec,
     User,
     count_tokens,
@@ -25,6 +26,7 @@ from loom.message.history import exchange_start, find_request, instructions_end,
 from loom.stream import Compacted, Event, writing_to
 
 _ADVICE = "Raise the budget."
+_MASK = "[Result cleared.]"
 
 
 class Policy(StrEnum):
@@ -35,6 +37,8 @@ class Policy(StrEnum):
         SLIDING: The instructions, and the newest whole exchanges that fit.
         TRIM_TO_HALF: The baseline. The window grows until it is full, and is then cut to the
             instructions, the request and the newest exchanges that fill half of the room left.
+        MASK: When the window is full, old results are replaced by a short mark, oldest first,
+            until half of the room is free. If that cannot free a quarter, it also trims to half.
         LEDGER_LAST: `loom.memory.ledger_last`.
         MEMORY: `Memory.fit` with default settings.
     """
@@ -42,6 +46,7 @@ class Policy(StrEnum):
     EVERYTHING = "everything"
     SLIDING = "sliding trim"
     TRIM_TO_HALF = "trim to half"
+    MASK = "mask old results"
     LEDGER_LAST = "ledger last"
     MEMORY = "memory"
 
@@ -128,10 +133,10 @@ class TrimToHalf:
         window = _extended(self.window, added)
         if count_tokens(window, self.counter) <= self.budget:
             return evolve(self, window=window), Window(window)
-        window = self._halved(window)
+        window = self._cut(window)
         return evolve(self, window=window), Window(window, digest="")
 
-    def _halved(self, window: tuple[Message, ...]) -> tuple[Message, ...]:
+    def _cut(self, window: tuple[Message, ...]) -> tuple[Message, ...]:
         first, request = instructions_end(window), find_request(window)
         kept = {0: window[:first]} if first else {}
         if request is not None:
@@ -157,6 +162,26 @@ class TrimToHalf:
                 kept[start] = clipped
             break
         return tuple(message for start in sorted(kept) for message in kept[start])
+
+
+@frozen
+class MaskOldResults(TrimToHalf):
+    def _cut(self, window: tuple[Message, ...]) -> tuple[Message, ...]:
+        room = self.budget - count_tokens(window[: instructions_end(window)], self.counter)
+        free = self.budget - count_tokens(window, self.counter)
+        masked = list(window)
+        # The model has not seen the results of the newest exchange.
+        for index, message in enumerate(window[: exchange_start(window, len(window) - 1)]):
+            if free >= room // 2:
+                break
+            if type(message) is ToolResult and message.text != _MASK:
+                mark = ToolResult(_MASK, message.call_id, is_error=message.is_error)
+                saved = count_tokens([message], self.counter) - count_tokens([mark], self.counter)
+                if saved > 0:
+                    masked[index] = mark
+                    free += saved
+        # With less room than this, the next batch would come too soon for the cache to pay.
+        return tuple(masked) if free >= max(room // 4, 0) else super()._cut(tuple(masked))
 
 
 @frozen
@@ -221,6 +246,8 @@ def built_in(policy: Policy, memory: Memory, tools: Tools) -> ContextPolicy:
             return SlidingTrim(budget, memory.token_counter)
         case Policy.TRIM_TO_HALF:
             return TrimToHalf(budget, memory.token_counter)
+        case Policy.MASK:
+            return MaskOldResults(budget, memory.token_counter)
         case Policy.LEDGER_LAST:
             return LedgerLast(memory, tools)
         case Policy.MEMORY:

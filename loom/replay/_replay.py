@@ -1,6 +1,7 @@
 """Rebuilding each request of a recording, and measuring it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 from attrs import evolve, field, frozen
 
@@ -119,6 +120,7 @@ async def replay(
     """Rebuild the request before each assistant message, and measure it.
 
     The replies are the recorded ones. No model is called, unless the policy has one of its own.
+    Their recorded usage is ignored, since it describes other windows than the policy sends.
 
     Args:
         messages: The recording.
@@ -143,30 +145,58 @@ async def replay(
         current = Fitted(policy, tools) if isinstance(policy, Memory) else policy
     judge = _Judge(memory, tools, prices)
     requests = []
-    taken = 0  # how many messages the policy has accepted
-    for index, message in enumerate(messages):
-        if isinstance(message, Assistant) and index > 0:
-            try:
-                current, window = await current.advance(messages[taken:index])
-            except BudgetError:
-                requests.append(judge.refusal(index, message))
-            else:
-                taken = index
-                request = judge.request(index, message, window)
-                requests.append(
-                    evolve(request, window=window.messages) if keep_windows else request
-                )
-        judge.read(message)
-    evidence = [await _ask(question, current, messages, taken) for question in questions]
+    taken = read = 0  # how many messages the policy has accepted, and the judge has read
+    async for step in windows(messages, current):
+        for message in messages[read : step.index]:
+            judge.read(message)
+        read, current = step.index, step.policy
+        if step.window is None:
+            requests.append(judge.refusal(step.index, step.reply))
+            continue
+        taken = step.index
+        request = judge.request(step.index, step.reply, step.window)
+        requests.append(evolve(request, window=step.window.messages) if keep_windows else request)
+    rest = _without_usage(messages[taken:])
+    evidence = [await _ask(question, current, rest, messages) for question in questions]
     return Replay(policy, tuple(requests), tuple(evidence))
 
 
+@frozen
+class Step:
+    """The recorded `reply` at `index`, the window before it, and the policy after making that.
+
+    `window` is None if the policy refused.
+    """
+
+    index: int
+    reply: Assistant
+    window: Window | None
+    policy: ContextPolicy
+
+
+async def windows(messages: Sequence[Message], policy: ContextPolicy) -> AsyncIterator[Step]:
+    """Yield what `policy` would have sent before each reply in `messages`."""
+    taken = 0
+    for index, reply in enumerate(messages):
+        if isinstance(reply, Assistant) and index > 0:
+            window = None
+            with suppress(BudgetError):
+                policy, window = await policy.advance(_without_usage(messages[taken:index]))
+                taken = index
+            yield Step(index, reply, window, policy)
+
+
+def _without_usage(messages: Sequence[Message]) -> list[Message]:
+    """Memory would calibrate its counter on a recorded usage, as if it measured its own window."""
+    return [evolve(m, usage=None) if type(m) is Assistant and m.usage else m for m in messages]
+
+
 async def _ask(
-    question: Question, policy: ContextPolicy, messages: Sequence[Message], taken: int
+    question: Question, policy: ContextPolicy, rest: Sequence[Message], messages: Sequence[Message]
 ) -> float:
-    """The share of the evidence that `policy`, which has `taken` messages so far, would show."""
+    """The share of the evidence that `policy` would show, once given the `rest` of `messages`."""
     try:
-        _, window = await policy.advance([*messages[taken:], User(question.text)])
+        _, window = await policy.advance([*rest, User(question.text)])
     except BudgetError:
         return 0.0
     return share_shown([messages[index] for index in question.evidence], window.messages)
