@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Row, best
-from loom.message import Assistant, Message, ToolCall, ToolResult, User, to_openai
+from loom.message import Assistant, Message, ToolCall, ToolResult, User, to_anthropic, to_openai
 
 
 def conversation(size: int) -> Iterator[Message]:
@@ -19,6 +19,12 @@ def conversation(size: int) -> Iterator[Message]:
         yield Assistant([ToolCall(f"c{n}", "get_order", {"id": order["id"]})])
         yield ToolResult(json.dumps(order), f"c{n}")
         yield Assistant("It is on its way.")
+
+
+def claude_code_session(size: int) -> Iterator[str]:
+    for n, message in enumerate(to_anthropic(conversation(size))["messages"]):
+        ids = {"sessionId": "s", "uuid": f"u{n}", "parentUuid": f"u{n - 1}" if n else None}
+        yield json.dumps({"type": message["role"], **ids, "message": message}) + "\n"
 
 
 def loom(*args: object) -> str:
@@ -37,6 +43,10 @@ def rows() -> Iterator[Row]:
             path, repeats = Path(folder, "chat.json"), 1 if size > 2000 else 3
             path.write_text(json.dumps(to_openai(conversation(size))))
             yield Row(f"loom check, {size:,} messages", best(partial(loom, "check", path), repeats))
+            session = Path(folder, "session.jsonl")
+            session.write_text("".join(claude_code_session(size)))
+            check_session = partial(loom, "check", session)
+            yield Row(f"loom check, a session log of {size:,} lines", best(check_session, repeats))
             yield Row(f"loom replay, {size:,} messages", best(partial(replay, path, size), repeats))
             if size == 2000:
                 with_page = partial(replay, path, size, "--html", Path(folder, "page.html"))

@@ -1,7 +1,7 @@
 """Trims a recorded OpenAI-format transcript to a budget, and prints its ledger.
 
 The file is a list of messages, an object with "messages", or one of those a line.
-For other formats and for costs, use the `loom` command.
+For other formats, such as Claude Code sessions, and for costs, use `loom replay`.
 """
 
 import argparse

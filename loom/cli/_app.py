@@ -29,7 +29,8 @@ Yes = Annotated[bool, Option("--yes", help="Do not ask first.")]
 def replay(
     file: File,
     budget: Annotated[
-        int, Option(min=1, max=10**9, metavar="N", help="Tokens that a request may hold.")
+        list[int],
+        Option(min=1, max=10**9, metavar="N", help="Tokens that a request may hold. Repeatable."),
     ],
     as_json: AsJson = False,
     html: Annotated[
@@ -41,8 +42,16 @@ def replay(
         str | None, Option(help="Count with this tiktoken encoding, such as o200k_base.")
     ] = None,
     format: WireFormat = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="PROVIDER:NAME", help="Also ask this model for its next step."),
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="With --model: how many requests to sample.")] = 20,
+    max_tokens: Annotated[int, Option(min=1, help="With --model: the limit on a reply.")] = 4096,
+    yes: Yes = False,
 ) -> None:
-    """Compare four memory policies on recorded conversations."""
+    """Compare Memory with five other policies on recorded conversations."""
+    from loom.cli._asking import ModelOptions
     from loom.cli._replay import run
     from loom.replay import Prices
 
@@ -50,11 +59,12 @@ def replay(
     run(
         file,
         format=format,
-        budget=budget,
+        budgets=budget,
         prices=prices,
         encoding=encoding,
         as_json=as_json,
         html=html,
+        model=None if model is None else ModelOptions(model, samples, max_tokens, yes),
     )
 
 

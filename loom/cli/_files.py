@@ -1,5 +1,6 @@
 """JSON values from a file or standard input, and files written safely."""
 
+import codecs
 import json
 import os
 import re
@@ -29,6 +30,15 @@ class TopLevelValue:
     indented: bool
 
 
+class CutShortError(CommandError):
+    """The last line of a file is not whole. `values` are those before it, and `line` its number."""
+
+    def __init__(self, message: str, values: list[TopLevelValue], line: int) -> None:
+        super().__init__(message)
+        self.values = values
+        self.line = line
+
+
 def display_name(path: str) -> str:
     """How messages name the file at `path`."""
     return "standard input" if path == STANDARD_STREAM else path
@@ -38,7 +48,7 @@ def read_values(path: str) -> list[TopLevelValue]:
     """Every JSON value in the file: one for a document, many for JSON Lines."""
     name, text = display_name(path), _read_text(path)
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    values = []
+    values: list[TopLevelValue] = []
     line, start, end = 1, 0, 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
@@ -47,7 +57,10 @@ def read_values(path: str) -> list[TopLevelValue]:
             data, end = decoder.raw_decode(text, start)
             _check_depth(data)
         except json.JSONDecodeError as error:
-            raise CommandError(f"{name}, {_explain(error, line)}") from None
+            message = f"{name}, {_explain(error, line)}"
+            if text[start] == "{" and "\n" not in text[start:].rstrip():
+                raise CutShortError(message, values, line) from None
+            raise CommandError(message) from None
         except RecursionError:
             raise CommandError(
                 f"{name}, line {line}: JSON is nested deeper than the limit of {MAX_DEPTH} levels."
@@ -71,7 +84,8 @@ def _read_text(path: str) -> str:
     if len(raw) > MAX_BYTES:
         raise CommandError(f"{name} is larger than the limit of {MAX_BYTES // 10**6} MB. Split it.")
     try:
-        return raw.decode(json.detect_encoding(raw))
+        # Unlike `bytes.decode`, this allows a file that was cut in the middle of a character.
+        return codecs.getincrementaldecoder(json.detect_encoding(raw))().decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise CommandError(

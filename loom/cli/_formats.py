@@ -1,9 +1,12 @@
 """The four wire formats, and the signs that tell them apart."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 from loom.cli._errors import CommandError
+from loom.message import ToolSpec
 from loom.wire import Wire
 
 
@@ -16,6 +19,11 @@ class Format(StrEnum):
     GEMINI = "gemini"
 
 
+_SCHEMA_KEYS = ("parameters", "input_schema", "parametersJsonSchema", "parameters_json_schema")
+_RESPONSES_ITEM = re.compile(
+    r"reasoning|compaction|compaction_trigger|item_reference|program|program_output|mcp_[a-z_]+"
+    r"|tool_search_output|(?!tool_call)[a-z_]+_call(_output)?"
+)
 _BY_PART = {
     **dict.fromkeys(["input_text", "output_text", "input_image", "input_file"], Format.RESPONSES),
     **dict.fromkeys(
@@ -32,17 +40,41 @@ def parts_of(item: Wire, key: str = "content") -> list[Wire]:
     return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
 
 
+def describe(data: object) -> str:
+    """A JSON value in a few words, for an error message."""
+    if isinstance(data, dict) and data:
+        return f"an object with the keys {', '.join(repr(key[:30]) for key in list(data)[:6])}"
+    return "a list" if isinstance(data, list) else json.dumps(data, ensure_ascii=False)[:60]
+
+
+def tool_specs(entries: Iterable[Wire]) -> list[ToolSpec]:
+    """Read a request's tools, in any of the formats. Hosted tools have no schema."""
+    declared: list[object] = []
+    for entry in entries:
+        group = parts_of(entry, "functionDeclarations") + parts_of(entry, "function_declarations")
+        declared += group or [entry.get("function", entry)]
+    return [
+        ToolSpec(
+            str(tool["name"]),
+            str(tool.get("description") or ""),
+            next((tool[key] for key in _SCHEMA_KEYS if isinstance(tool.get(key), dict)), {}),
+        )
+        for tool in declared
+        if isinstance(tool, dict) and "name" in tool
+    ]
+
+
 def is_message(data: object) -> bool:
     """Whether `data` looks like a message, in any of the formats."""
-    return isinstance(data, dict) and ("role" in data or "parts" in data or _is_item(data))
+    return isinstance(data, dict) and ("role" in data or "parts" in data or is_responses_item(data))
 
 
-def _is_item(data: Wire) -> bool:
+def is_responses_item(data: Wire) -> bool:
     """Whether this is one of the Responses items that have no role."""
     kind = data.get("type")
     if not isinstance(kind, str) or "role" in data:
         return False
-    return kind in ("reasoning", "compaction") or "_" in kind or "call_id" in data
+    return bool(_RESPONSES_ITEM.fullmatch(kind))
 
 
 def detect(items: Sequence[Wire], body: Wire, given: Format | None) -> Format | None:
@@ -73,7 +105,7 @@ def _signs(item: Wire) -> Iterator[Format]:
     """The formats that this message's keys and parts belong to."""
     if "parts" in item:
         yield Format.GEMINI
-    elif _is_item(item):
+    elif is_responses_item(item):
         yield Format.RESPONSES
     elif (
         item.get("role") in ("tool", "function") or "tool_calls" in item or "function_call" in item

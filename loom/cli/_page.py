@@ -1,25 +1,24 @@
 """A replay as one HTML page, with charts, that needs no script and no other file."""
 
 import html
-import io
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
-
-from loom.cli._report import HEADER, NAMES, Comparison, Report, requests_of, table, totals, verdict
+from loom.cli._charts import COLOURS, bill_against_loss, running_cost, window_sizes
+from loom.cli._report import (
+    ANSWER_HEADER,
+    HEADER,
+    NAMES,
+    Comparison,
+    Report,
+    requests_of,
+    table,
+    totals,
+    verdict,
+)
 from loom.cli._terminal import counted, printable
 from loom.replay import Policy
 
-_MAX_CHARTS = 10
-_COLOURS = {
-    Policy.EVERYTHING: "#8c8c8c",
-    Policy.SLIDING: "#e69f00",
-    Policy.LEDGER_LAST: "#cc79a7",
-    Policy.MEMORY: "#0072b2",
-}
+_MAX_CHARTS = 10  # on the whole page, for single conversations
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -35,7 +34,14 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #ddd }
 tr > :first-child { text-align: left }
 tbody tr:last-child { background: #e8f3fa; font-weight: 600 }
-svg { width: 100%; min-width: 40rem; height: auto }
+td { white-space: nowrap }
+.charts { display: flex; flex-wrap: wrap }
+.charts div { flex: 1 1 20rem; max-width: 36rem }
+svg { width: 100%; height: auto }
+.key, .help { font-size: 14px }
+.key span { display: inline-block; margin-right: 1rem }
+.help { color: #555 }
+@media (max-width: 40rem) { table { font-size: 12px } th, td { padding: .3rem } }
 summary { cursor: pointer; padding: .2rem 0 }
 details details { margin-left: 1.2rem }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; padding: .8rem;
@@ -43,50 +49,88 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; paddi
 </style>
 <h1>Loom replay</h1>"""
 
+_COLUMNS = """<p class="help">An identifier that the next call used is <i>missing</i> if a result or
+the user had given it and the window lacked it. It is <i>unusable</i> if any earlier message held
+it, and the window lacked it or showed it without the words that said what it was.</p>"""
 
-def page(report: Report) -> str:
-    """The whole page: the totals first, then each conversation with its compactions."""
+_CHOOSING = """<h2>Choosing a budget</h2>
+<p>Each line is a policy, with a point for each budget. Nearer the bottom left is better. Memory's
+points are labelled. A point is hollow if some requests were refused, and so not billed.</p>"""
+
+
+def page(reports: Sequence[Report]) -> str:
+    """The whole page: how the budgets compare, if there are several, and then each budget."""
+    parts = [_HEAD]
+    if len(reports) > 1:
+        chart = {"The bill against unusable identifiers": bill_against_loss(reports)}
+        parts += [_CHOOSING, _figure(chart)]
+    for report in reports:
+        parts += _summary(report)
+        parts += _conversations(report, charts=_MAX_CHARTS // len(reports))
+    return "\n".join(parts)
+
+
+def _summary(report: Report) -> Iterator[str]:
+    yield f"<h2>At {report.budget:,} tokens</h2><p>{_escaped(report.settings)}</p>"
+    yield f"<p><b>{_escaped(verdict(report.comparisons))}</b></p>"
+    yield _table(HEADER, table(report.comparisons))
+    yield _COLUMNS
+    if report.answers:
+        yield f"<p>{_escaped(report.answers.title)}</p>"
+        if report.answers.cases:
+            yield _table(ANSWER_HEADER, report.answers.table())
+    yield _request_charts(report.comparisons, report.budget)
+
+
+def _conversations(report: Report, charts: int) -> Iterator[str]:
+    """Each conversation with its compactions. The largest `charts` of them get charts too."""
     comparisons = report.comparisons
-    parts = [_HEAD, f"<p>{_escaped(report.settings)}</p>", f"<p><b>{verdict(comparisons)}</b></p>"]
-    parts += [_table(comparisons), _figure(comparisons, report.budget)]
     if len(comparisons) == 1:
-        parts += [
-            f"<h2>Compactions in {_escaped(comparisons[0].name)}</h2>",
-            *_compactions(comparisons[0]),
-        ]
-        return "\n".join(parts)
-    parts.append(f"<h2>{counted(len(comparisons), 'conversation')}, largest first</h2>")
-    if len(comparisons) > _MAX_CHARTS:
-        parts.append(f"<p>The first {_MAX_CHARTS} have a chart of their own.</p>")
+        yield f"<h3>Compactions in {_escaped(comparisons[0].name)}</h3>"
+        yield from _compactions(comparisons[0])
+        return
+    yield f"<details><summary>{counted(len(comparisons), 'conversation')}, largest first</summary>"
     by_size = sorted(
         comparisons, key=lambda comparison: -totals([comparison], Policy.EVERYTHING)["tokens_sent"]
     )
     for rank, comparison in enumerate(by_size):
         total = totals([comparison], Policy.MEMORY)
         facts = ", ".join(counted(total[f"{noun}s"], noun) for noun in ("request", "compaction"))
-        opening = "<details>" if rank else "<details open>"
-        parts.append(f"{opening}<summary><b>{_escaped(comparison.name)}</b>: {facts}")
-        parts += ["</summary>", _table([comparison])]
-        if rank < _MAX_CHARTS:
-            parts.append(_figure([comparison], report.budget))
-        parts += [*_compactions(comparison), "</details>"]
-    return "\n".join(parts)
+        yield "<details>" if rank else "<details open>"
+        yield f"<summary><b>{_escaped(comparison.name)}</b>: {facts}</summary>"
+        yield _table(HEADER, table([comparison]))
+        if rank < charts:
+            yield _request_charts([comparison], report.budget)
+        yield from _compactions(comparison)
+        yield "</details>"
+    yield "</details>"
 
 
 def _escaped(text: str) -> str:
     return html.escape(printable(text.replace("\r\n", "\n"), lines=True))
 
 
-def _table(comparisons: Sequence[Comparison]) -> str:
-    head = "".join(f"<th>{title}</th>" for title in HEADER)
-    rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in table(comparisons))
-    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>"
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head = "".join(f"<th>{title}</th>" for title in header)
+    body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
     return f'<div class="wide">{grid}</div>'
 
 
-def _figure(comparisons: Sequence[Comparison], budget: int) -> str:
-    label = "Window size and running cost per request, for each policy"
-    return f'<div class="wide" role="img" aria-label="{label}">{_chart(comparisons, budget)}</div>'
+def _request_charts(comparisons: Sequence[Comparison], budget: int) -> str:
+    charts = {
+        "Window size per request": window_sizes(comparisons, budget),
+        "Running cost per request": running_cost(comparisons),
+    }
+    return _figure(charts, "▲ Compaction", "- - Budget")
+
+
+def _figure(charts: dict[str, str], *marks: str) -> str:
+    """Charts by their descriptions, and a key to the policies and to any other `marks`."""
+    drawn = "".join(f'<div role="img" aria-label="{k}">{svg}</div>' for k, svg in charts.items())
+    colours = [f'<b style="color: {COLOURS[p]}">■</b> {name}' for p, name in NAMES.items()]
+    key = "".join(f"<span>{entry}</span>" for entry in (*colours, *marks))
+    return f'<div class="charts">{drawn}</div><p class="key">{key}</p>'
 
 
 def _compactions(comparison: Comparison) -> Iterator[str]:
@@ -100,43 +144,3 @@ def _compactions(comparison: Comparison) -> Iterator[str]:
             f"{request.tokens:,} tokens</summary>"
             f"<pre>{_escaped(request.digest or 'No digest was needed.')}</pre></details>"
         )
-
-
-def _chart(comparisons: Sequence[Comparison], budget: int) -> str:
-    """An SVG element: window size and running cost per request, with Memory's compactions.
-
-    No text from a transcript goes into it, so nothing in it needs escaping.
-    """
-    figure = Figure(figsize=(10, 3.6))
-    figure.subplots_adjust(left=0.06, right=0.99, top=0.9, bottom=0.24, wspace=0.15)
-    size, cost = figure.subplots(1, 2, width_ratios=(2, 1))
-    memory = requests_of(comparisons, Policy.MEMORY)
-    numbers = range(1, len(memory) + 1)
-    marker = "." if len(memory) < 10 else ""
-    for policy, name in NAMES.items():
-        requests = requests_of(comparisons, policy)
-        tokens = [request.tokens for request in requests]
-        bill = list(accumulate(request.billed for request in requests))
-        width = 1.2 if len(comparisons) == 1 else 0.4
-        size.plot(numbers, tokens, color=_COLOURS[policy], linewidth=width, marker=marker)
-        cost.plot(numbers, bill, color=_COLOURS[policy], label=name, marker=marker)
-    cuts = [number for number in numbers if memory[number - 1].digest is not None]
-    heights = [memory[number - 1].tokens for number in cuts]
-    size.plot(cuts, heights, "^", color="#003a5c", markersize=4, label="Compaction")
-    size.axhline(budget, color="black", linestyle="--", linewidth=0.8, label="Budget")
-    # Sending everything soon dwarfs the rest, so its line may leave the top.
-    size.set_ylim(0, budget * 1.5)
-    cost.set_ylim(bottom=0)
-    for axes, title in ((size, "Window size, in tokens"), (cost, "Running cost, in billed tokens")):
-        axes.set_title(title, loc="left", fontsize=11)
-        axes.set_xlabel("Request")
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="lower center", ncols=6, frameon=False)
-    drawn = io.StringIO()
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "loom"}):
-        figure.savefig(
-            drawn, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-    return "<svg" + drawn.getvalue().partition("<svg")[2]

@@ -5,29 +5,30 @@ import sys
 from collections.abc import Sequence
 
 import anyio
-from rich.console import Console
-from rich.progress import Progress
+from attrs import evolve
 
+from loom.cli._asking import Examiner, ModelOptions
 from loom.cli._errors import CommandError
 from loom.cli._files import STANDARD_STREAM, check_output, display_name, write_text
 from loom.cli._formats import Format
-from loom.cli._report import HEADER, NAMES, Comparison, Report, table, totals, verdict
-from loom.cli._terminal import counted, print_json, print_table, printable
-from loom.cli._transcripts import Transcript, read_transcripts
+from loom.cli._report import ANSWER_HEADER, HEADER, NAMES, Comparison, Report, table, verdict
+from loom.cli._terminal import counted, print_json, print_table, printable, progress_bar
+from loom.cli._transcripts import read_transcripts
 from loom.errors import MissingExtraError
 from loom.message import ApproximateCounter, Assistant, TiktokenCounter, TokenCounter
-from loom.replay import Policy, Prices, replay
+from loom.replay import Prices, Recording, replay
 
 
 def run(
     file: str,
     *,
     format: Format | None,
-    budget: int,
+    budgets: Sequence[int],
     prices: Prices,
     encoding: str | None,
     as_json: bool,
     html: str | None,
+    model: ModelOptions | None,
 ) -> None:
     """Replay the file's conversations, print the result, and write the page if `html` is given."""
     if not (math.isfinite(prices.cached) and math.isfinite(prices.new)):
@@ -41,45 +42,75 @@ def run(
         except ModuleNotFoundError as error:
             raise MissingExtraError("--html", "cli") from error
     counter = ApproximateCounter() if encoding is None else TiktokenCounter(encoding)
-    transcripts = read_transcripts(file, format).transcripts
-    comparisons = anyio.run(_replay_all, transcripts, budget, prices, counter)
-    requests = totals(comparisons, Policy.MEMORY)["requests"]
-    if not requests:
-        raise CommandError(f"{display_name(file)} has no assistant message, so nothing to replay.")
-    report = Report(budget, prices, encoding or "estimated", comparisons)
-    if html is not None:
-        write_text(html, page(report))
+    recordings = _read_recordings(file, format)
+    examiner = Examiner(model, recordings, counter) if model else None
+    budgets = sorted(set(budgets))
+    compared = anyio.run(_replay_all, recordings, budgets, prices, counter)
+    reports = [Report(b, prices, encoding or "estimated", compared[b]) for b in budgets]
+    if examiner:
+        answers = examiner.examine(budgets)
+        reports = [evolve(report, answers=answers[report.budget]) for report in reports]
     if as_json:
-        print_json(report.to_json())
-        return
-    print(f"{counted(len(comparisons), 'conversation')}, {counted(requests, 'request')}.")
-    print(printable(report.settings), end="\n\n")
-    print_table(HEADER, table(comparisons))
-    print(f"\n{verdict(comparisons)}")
+        each = [report.to_json() for report in reports]
+        print_json(each[0] if len(each) == 1 else {"budgets": each})
+    else:
+        requests = sum(map(_count_requests, recordings))
+        print(f"{counted(len(recordings), 'conversation')}, {counted(requests, 'request')}.")
+        for report in reports:
+            _print_report(report)
+    if html is not None:
+        write_text(html, page(reports))
+    if examiner and examiner.failure:
+        raise CommandError(f"The model did not answer every request: {examiner.failure}")
+
+
+def _read_recordings(file: str, format: Format | None) -> list[Recording]:
+    source, name = read_transcripts(file, format), display_name(file)
+    recordings = [
+        Recording(found.name or f"conversation {number}", found.messages(), found.tools())
+        for number, found in enumerate(source.transcripts)
+    ]
+    if not any(map(_count_requests, recordings)):
+        raise CommandError(f"{name} has no assistant message, so nothing to replay.")
+    for note in source.notes:
+        print(printable(f"{name}: note: {note}"), file=sys.stderr)
+    return recordings
+
+
+def _count_requests(recording: Recording) -> int:
+    return sum(type(message) is Assistant for message in recording.messages[1:])
 
 
 async def _replay_all(
-    transcripts: Sequence[Transcript], budget: int, prices: Prices, counter: TokenCounter
-) -> list[Comparison]:
-    histories = [transcript.messages() for transcript in transcripts]
-    sizes = [sum(isinstance(message, Assistant) for message in history) for history in histories]
-    comparisons = []
-    hidden = not sys.stderr.isatty()
-    with Progress(
-        console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden
-    ) as bar:
-        task = bar.add_task("Replaying", total=sum(sizes) * len(NAMES))
-        for number, transcript in enumerate(transcripts):
-            replays, tools = {}, transcript.tools()
-            for policy in NAMES:
-                replays[policy] = await replay(
-                    histories[number],
-                    policy,
-                    budget=budget,
-                    token_counter=counter,
-                    tools=tools,
-                    prices=prices,
-                )
-                bar.advance(task, sizes[number])
-            comparisons.append(Comparison(transcript.name or f"conversation {number}", replays))
-    return comparisons
+    recordings: Sequence[Recording], budgets: Sequence[int], prices: Prices, counter: TokenCounter
+) -> dict[int, list[Comparison]]:
+    compared: dict[int, list[Comparison]] = {budget: [] for budget in budgets}
+    with progress_bar() as bar:
+        total = sum(map(_count_requests, recordings)) * len(NAMES) * len(budgets)
+        task = bar.add_task("Replaying", total=total)
+        for budget in budgets:
+            for recording in recordings:
+                replays = {}
+                for policy in NAMES:
+                    replays[policy] = await replay(
+                        recording.messages,
+                        policy,
+                        budget=budget,
+                        token_counter=counter,
+                        tools=recording.tools,
+                        prices=prices,
+                    )
+                    bar.advance(task, len(replays[policy].requests))
+                compared[budget].append(Comparison(recording.name, replays))
+    return compared
+
+
+def _print_report(report: Report) -> None:
+    print(f"\n{printable(report.settings)}\n")
+    print_table(HEADER, table(report.comparisons))
+    print(f"\n{verdict(report.comparisons)}")
+    if report.answers:
+        print(f"\n{printable(report.answers.title)}")
+        if report.answers.cases:
+            print()
+            print_table(ANSWER_HEADER, report.answers.table())

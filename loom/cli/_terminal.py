@@ -5,8 +5,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+import typer
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -31,6 +33,21 @@ def print_json(data: object) -> None:
 def counted(number: int, noun: str) -> str:
     """A number with its noun, such as "1 thread" or "2,000 threads"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def confirm(question: str, *, err: bool = False) -> bool:
+    """Ask a question, on standard error if `err` is set. The end of the input means no."""
+    try:
+        return typer.confirm(printable(question), err=err)
+    except typer.Abort:
+        typer.echo(err=err)
+        return False
+
+
+def progress_bar() -> Progress:
+    """A bar on standard error, which is drawn only on a terminal."""
+    hidden = not sys.stderr.isatty()
+    return Progress(console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -6,10 +6,9 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import anyio
-import typer
 
 from loom.cli._errors import CommandError
-from loom.cli._terminal import counted, print_json, print_table, printable
+from loom.cli._terminal import confirm, counted, print_json, print_table, printable
 from loom.codec import JsonObject
 from loom.storage import SqlCheckpointer, ThreadInfo, open_database
 
@@ -59,18 +58,31 @@ def prune(address: str, older_than: str, *, include_unfinished: bool, yes: bool)
     age = timedelta(**{_UNITS[given[2]]: int(given[1])})
     asked = datetime.now(UTC)
     threads = _with_checkpointer(address, lambda checkpointer: checkpointer.list_threads())
-    due = [t for t in threads if asked - t.updated >= age and (t.done or include_unfinished)]
+    old = [thread for thread in threads if asked - thread.updated >= age]
+    due = [thread for thread in old if thread.done or include_unfinished]
     if due:
         _confirm(f"Delete {len(due):,} of {counted(len(threads), 'thread')} for good?", yes)
     # Spare the threads that passed the age limit while the user was answering.
     age += datetime.now(UTC) - asked
-    deleted = len(due) and _with_checkpointer(
-        address,
-        lambda checkpointer: checkpointer.prune(
-            older_than=age, include_unfinished=include_unfinished
-        ),
-    )
+    if not due:
+        # Pruning now could delete a thread that has just finished, without having asked.
+        deleted, spared = 0, len(old)
+    else:
+        pruned = _with_checkpointer(
+            address,
+            lambda checkpointer: checkpointer.prune(
+                older_than=age, include_unfinished=include_unfinished
+            ),
+        )
+        deleted, spared = int(pruned), pruned.spared
     print(f"Deleted {counted(deleted, 'thread')}.")
+    if spared and include_unfinished:
+        print(f"Spared {counted(spared, 'running thread')}.")
+    elif spared:
+        print(
+            f"Spared {counted(spared, 'unfinished thread')}. "
+            "--include-unfinished also deletes those that are not running."
+        )
 
 
 def _with_checkpointer(address: str, work: Callable[[SqlCheckpointer], Awaitable[T]]) -> T:
@@ -104,9 +116,5 @@ def _fields(thread: ThreadInfo) -> JsonObject:
 
 
 def _confirm(question: str, yes: bool) -> None:
-    try:
-        if yes or typer.confirm(printable(question)):
-            return
-    except typer.Abort:
-        print()
-    raise CommandError("Nothing was deleted. To delete without a question, pass --yes.")
+    if not (yes or confirm(question)):
+        raise CommandError("Nothing was deleted. To delete without a question, pass --yes.")

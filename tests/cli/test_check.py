@@ -284,3 +284,41 @@ def test_a_budget_is_turned_off_where_the_opening_thought_is_gone():
     body = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
     fix_transcript(transcript := Transcript("t", items, body, Format.ANTHROPIC))
     assert (findings(transcript), body) == ([], {"thinking": {"type": "disabled"}})
+
+
+LOSSES = {
+    "a stray result": ([ASK, chat_result("x", "Kept nowhere.")], "message 1, 'Kept nowhere.'"),
+    "an empty stray result": ([ASK, chat_result("x", "")], "message 1, an empty result"),
+    "a stray twin": (
+        [ASK, chat_result("x", "ok"), chat_call("a"), chat_result("a", "ok")],
+        "message 1, 'ok'",
+    ),
+    "an empty reply": ([ASK, {"role": "assistant"}, ASK], "message 1, an empty message"),
+    "unsigned thinking": (
+        {
+            "system": "s",
+            "messages": [ASK, claude("assistant", {"type": "thinking", "thinking": "Hm."})],
+        },
+        "message 1, 'Hm.'",
+    ),
+}
+
+
+@pytest.mark.parametrize(("data", "loss"), LOSSES.values(), ids=LOSSES)
+def test_a_fix_says_what_it_left_out(loom, save, data, loss):
+    ran = loom("check", save(data), "--fix", "out.json")
+    assert re.findall(r"left out: .*: from (.*)", ran.out) == [loss]
+    assert "lacks all or part of 1 message" in ran.out
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [ASK, chat_call("a"), ASK, chat_result("a")],
+        [ASK, chat_call("a" * 99), chat_result("a" * 99, {"city": 'Os"lo'})],
+        {"system": "s", "messages": [{"role": "system", "content": "Be brief."}, ASK]},
+    ],
+)
+def test_a_fix_that_only_moves_or_rewords_claims_no_loss(loom, save, data):
+    ran = loom("check", save(data), "--fix", "out.json")
+    assert "1 of 1" in ran.out and "left out" not in ran.out

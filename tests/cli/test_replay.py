@@ -55,6 +55,30 @@ def test_the_table_shows_the_figures_of_the_json(loom, save):
         )
 
 
+def test_the_headline_is_against_the_best_other_policy_on_each_measure(loom, save):
+    path = save(to_openai(history()))
+    others = policies(loom, path)
+    memory, _ = others.pop("memory"), others.pop("everything")
+    cheapest = min(others, key=lambda name: others[name]["tokens_billed"])
+    ratio = memory["tokens_billed"] / others[cheapest]["tokens_billed"]
+    fewest = min(total["unusable_identifiers"] for total in others.values())
+    printed = loom("replay", path, "--budget", 1500).out
+    assert {"trim to half", "mask old results"} <= others.keys()
+    assert (
+        f"{ratio:.2f}x that of the cheapest other policy within the budget ({cheapest})" in printed
+    )
+    assert f"unusable, against {fewest} for" in printed
+
+
+def test_each_of_several_budgets_gives_its_own_figures_and_the_page_plots_them(loom, save):
+    path = save(to_openai(history()))
+    ran = loom("replay", path, "--budget=3000", "--budget=1500", "--json", "--html=page.html")
+    small, large = json.loads(ran.out)["budgets"]
+    assert (small["policies"], large["budget"]) == (policies(loom, path), 3000)
+    plot = Path("page.html").read_text("utf-8").partition("</svg>")[0]
+    assert all(f">{label}<" in plot for label in ("Unusable identifiers", "1.5k", "3k"))
+
+
 def test_every_format_gives_the_same_figures(loom, save):
     writers = (to_openai, to_openai_responses, to_anthropic, to_gemini)
     first, *others = [policies(loom, save(write(history()))) for write in writers]
@@ -118,6 +142,7 @@ def test_json_is_the_same_in_every_process_and_the_bar_keeps_to_the_terminal(sav
 PROBE = """<iframe src="page.html" width="1000" height="800"></iframe><pre id="seen"></pre><script>
 onload = () => {
   const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
+  all("body > details:not(.compaction)").forEach((list) => list.open = true);
   const digest = page.querySelector(".compaction pre"), hidden = !digest.checkVisibility();
   page.querySelector(".compaction summary").click();
   seen.textContent = encodeURIComponent(JSON.stringify({
@@ -125,8 +150,8 @@ onload = () => {
     foreign: all("script, img, link, iframe").length,
     fetched: frames[0].performance.getEntriesByType("resource").length,
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-    chart: [all("svg")[0].getBoundingClientRect().height, all("svg text").map(t => t.textContent)],
-    billed: all("table")[0].tBodies[0].rows[3].cells[2].innerText,
+    chart: [all("svg")[0].getBoundingClientRect().height, page.querySelector(".key").innerText],
+    billed: all("table")[0].tBodies[0].rows[5].cells[2].innerText,
     compactions: all(".compaction").length,
     opens: hidden && digest.checkVisibility(),
     digest: digest.innerText,
@@ -149,7 +174,7 @@ def test_the_page_in_a_browser(loom, save, tmp_path, copies):
     dom = subprocess.check_output([browser, *options, probe], text=True)
     seen = json.loads(unquote(re.search(r'id="seen">([^<]*)', dom)[1]))
     height, labels = seen.pop("chart")
-    assert height > 200 and {"Compaction", "Memory", "Sliding trim", "Budget"} <= set(labels)
+    assert height > 200 and re.search("Trim to half.*Memory.*Compaction.*Budget", labels)
     assert "<script>document.title='owned'</script>" in seen.pop("digest")
     assert seen == {
         "title": "Loom replay",

@@ -74,7 +74,8 @@ def test_pruning_asks_first_and_spares_recent_and_unfinished_threads(loom, db):
     assert "Deleted 0 threads" in loom(*prune, "90d").out
     assert "Delete 3 of 4 threads" in loom(*prune, "0s", stdin=b"n\n").out
     assert names(loom, db) == {*THREADS}
-    assert "Deleted 3 threads" in loom(*prune, "0s", "--yes").out
+    assert "Deleted 3 threads.\nSpared 1 unfinished thread." in loom(*prune, "0s", "--yes").out
+    assert "Deleted 0 threads.\nSpared 1 unfinished thread." in loom(*prune, "0s").out
     assert names(loom, db) == {"paused"}
     loom(*prune, "0s", "--yes", "--include-unfinished")
     assert names(loom, db) == set()
