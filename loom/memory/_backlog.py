@@ -27,7 +27,7 @@ from loom.message import (
     count_tokens,
 )
 from loom.message.clip import compact_json, full_text
-from loom.stream import writing_to
+from loom.stream import without_text
 
 if TYPE_CHECKING:
     from loom.memory._summarizer import SummarizerConfig
@@ -134,7 +134,7 @@ class Backlog:
 
     async def _ask(self, request: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Assistant:
         # Stream listeners would take the summary for the agent's reply.
-        with writing_to(None):
+        with without_text():
             return await call_model(self._model, request, tools)
 
     def _passages(self) -> deque[Passage]:

@@ -7,7 +7,7 @@ from anyio import to_thread
 from attrs import evolve, field, frozen
 
 from loom.errors import ConfigError
-from loom.llm import Model
+from loom.llm import CallStoppedError, Model
 from loom.memory._backlog import Backlog
 from loom.memory._errors import SummaryError
 from loom.memory._summary import DEFAULT_PROMPT, Summary
@@ -268,6 +268,8 @@ async def catch_up(
         done = may_read_window and await backlog.read_window(window, _specs(tools), limit, counter)
         if not done:
             await backlog.read_transcript(missed=missed)
+    except CallStoppedError:
+        raise
     except Exception as error:
         logger.warning("The summarizer failed, so this compaction goes without it: %r", error)
     return backlog.summary, backlog.covered

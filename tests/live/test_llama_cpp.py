@@ -8,12 +8,14 @@ import os
 import httpx
 import pytest
 
-from loom.llm import Anthropic, ContextOverflowError, OpenAI, OpenAIChat
+from loom.llm import Anthropic, ContextOverflowError, FileRefusedError, OpenAI, OpenAIChat
 from loom.memory import Conversation, Memory
 from loom.message import (
     Assistant,
+    Image,
     StopReason,
     System,
+    Text,
     ToolCall,
     ToolResult,
     ToolSpec,
@@ -52,6 +54,7 @@ async def test_a_streamed_reply_is_heard_piece_by_piece(connect):
     assert len(pieces) > 3 and "".join(pieces) == reply.text
     assert (reply.stop_reason, reply.usage.output_tokens) == (StopReason.MAX_TOKENS, 8)
     assert (await connect(max_tokens=8).invoke(ask)).usage.input_tokens == reply.usage.input_tokens
+    assert reply.model == events[-1].response_model == "smol"
 
 
 @on_asyncio
@@ -79,6 +82,13 @@ async def test_a_tool_call_and_its_answer(connect, stream, anyio_backend):
 async def test_overflow(connect, stream):
     with pytest.raises(ContextOverflowError, match="2048"):
         await connect(stream=stream).invoke([User("word " * 3000)])
+
+
+@on_asyncio
+async def test_a_model_that_cannot_see_refuses_an_image(connect, anyio_backend):
+    image = Image(data="iVBORw0KGgo=", media_type="image/png")
+    with pytest.raises(FileRefusedError):
+        await connect().invoke([User([Text("What is this?"), image])])
 
 
 @pytest.mark.parametrize("connect", [Anthropic], indirect=True)

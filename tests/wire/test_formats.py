@@ -220,7 +220,7 @@ def test_a_loop_of_built_in_tools_is_cut_between_rounds_and_screenshots_are_pict
         ]
     history = from_openai_responses(items)
     assert to_openai_responses(history) == items
-    assert to_openai_responses(trim_messages(history, 16_000)) == [items[0], *items[-10:]]
+    assert to_openai_responses(trim_messages(history, 20_000)) == [items[0], *items[-10:]]
 
 
 def test_a_generated_image_is_a_picture():
