@@ -2,13 +2,14 @@
 
 from loom.tool._errors import McpError, ToolError
 from loom.tool._function import FunctionTool, tool
-from loom.tool._mcp import HttpServer, StdioServer, mcp_tools
+from loom.tool._mcp import HttpServer, McpTool, StdioServer, mcp_tools
 from loom.tool._tool import Tool, ToolContext
 
 __all__ = [
     "FunctionTool",
     "HttpServer",
     "McpError",
+    "McpTool",
     "StdioServer",
     "Tool",
     "ToolContext",

@@ -21,6 +21,7 @@ from loom.errors import ConfigError
 from loom.message import ToolCall
 from loom.message.clip import brief, compact_json
 from loom.tool._errors import ToolError
+from loom.tool._schema import portable_schema
 from loom.tool._tool import ToolContext
 
 _MAX_PROBLEMS = 10
@@ -74,7 +75,7 @@ class Arguments:
         for key, described in schema["properties"].items():
             if key in descriptions:
                 described.setdefault("description", descriptions[key])
-        self.schema: JsonObject = schema
+        self.schema: JsonObject = portable_schema(schema)
         self._validate = adapter.validator.validate_json
 
     def bind(self, call: ToolCall, context: ToolContext) -> tuple[list[object], dict[str, object]]:

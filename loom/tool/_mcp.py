@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from attrs import evolve, field, frozen
 
+from loom.codec import JsonObject
 from loom.errors import ConfigError, MissingExtraError
 from loom.tool._tool import Tool
 
@@ -68,9 +69,31 @@ class HttpServer:
         return f"HttpServer('{parts.scheme}://{parts.netloc.rpartition('@')[2]}')"
 
 
+@frozen(kw_only=True)
+class McpTool(Tool):
+    """A tool of an MCP server.
+
+    A result's `metadata` has the server's structured result under "structured_content", and any
+    content that is meant only for the user under "for_user".
+
+    Attributes:
+        output_schema: The JSON schema of its structured results, if the server gives one.
+        vouched_for: You, and not only its server, say that it changes nothing.
+    """
+
+    output_schema: JsonObject | None = field(default=None, repr=False, hash=False)
+    vouched_for: bool = False
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a call may be made again after a crash. A server's hint is not enough."""
+        return self.vouched_for and not self.changes_things
+
+
 @asynccontextmanager
 async def mcp_tools(
     *servers: StdioServer | HttpServer,
+    read_only: Collection[str] = (),
     cache: Collection[str] = (),
     approval: Collection[str] = (),
     timeout: float | None = 120,
@@ -79,6 +102,7 @@ async def mcp_tools(
     """Connect to the servers and yield their tools. Leaving the block shuts them down.
 
     Args:
+        read_only: Names of the tools that change nothing, so that calls may overlap or repeat.
         cache: Names of the tools whose repeats may be served from the ledger.
         approval: Names of the tools that pause for approval.
         timeout: Seconds that one call may take.
@@ -86,7 +110,7 @@ async def mcp_tools(
 
     Raises:
         McpError: A server could not be started or reached.
-        ConfigError: Two tools share a name, or `cache` or `approval` names no tool.
+        ConfigError: Two tools share a name, or an option names no tool.
     """
     try:
         from loom.tool._mcp_client import connect
@@ -100,15 +124,17 @@ async def mcp_tools(
     failure = None
     async with AsyncExitStack() as stack:
         try:
-            tools: list[Tool] = []
+            tools: list[McpTool] = []
             for server in servers:
                 tools += await stack.enter_async_context(connect(server, connect_timeout))
-            _check_names(tools, cache=cache, approval=approval)
+            _check_names(tools, read_only=read_only, cache=cache, approval=approval)
+            vouched_for = {*read_only, *cache}
             yield [
                 evolve(
                     tool,
                     cache=tool.name in cache,
-                    read_only=tool.read_only or tool.name in cache,
+                    read_only=tool.read_only or tool.name in vouched_for,
+                    vouched_for=tool.name in vouched_for,
                     approval=tool.name in approval,
                     timeout=timeout,
                 )

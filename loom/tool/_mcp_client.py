@@ -9,25 +9,30 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import islice
 
 import anyio
 import httpx2
+from jsonschema.validators import validator_for
 from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
+from referencing import Registry
 
-from loom.message import Audio, Block, Document, Image, Text, ToolCall, ToolResult
-from loom.message.clip import compact_json
-from loom.tool._errors import McpError
-from loom.tool._mcp import HttpServer, StdioServer
-from loom.tool._tool import MAX_NAME_LENGTH, Tool, ToolContext, root_cause
+from loom.codec import JsonObject
+from loom.message import ToolCall, ToolResult
+from loom.tool._errors import McpError, ToolError
+from loom.tool._mcp import HttpServer, McpTool, StdioServer
+from loom.tool._mcp_results import read_result
+from loom.tool._schema import portable_schema
+from loom.tool._tool import MAX_NAME_LENGTH, ToolContext, root_cause
 
 MAX_EVENT_BYTES = 100_000_000
-_MEDIA: dict[str, type[Image | Audio | Document]] = {"image": Image, "audio": Audio}
+_MAX_PROBLEMS = 10
 
 
 @asynccontextmanager
-async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIterator[list[Tool]]:
+async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIterator[list[McpTool]]:
     """Yield the server's tools, which work until the block ends. Raises `McpError`."""
     statuses: list[int] = []  # The SDK's errors leave out the HTTP status.
     try:
@@ -52,18 +57,32 @@ async def connect(server: StdioServer | HttpServer, timeout: float) -> AsyncIter
 
 def _as_tools(
     server: StdioServer | HttpServer, client: Client, listed: Sequence[types.Tool]
-) -> list[Tool]:
+) -> list[McpTool]:
+    listed = [tool for tool in listed if _is_for_model(tool)]
     names = _provider_names([server.prefix + tool.name for tool in listed])
     return [
-        Tool(
+        McpTool(
             name,
             tool.description or "",
-            {"properties": {}, **tool.input_schema},
-            read_only=bool(tool.annotations and tool.annotations.read_only_hint),
+            portable_schema(tool.input_schema),
+            read_only=_claims_to_only_read(tool.annotations),
             handler=partial(_call, client, tool.name),
+            validate=partial(_validate, tool.input_schema),
+            output_schema=tool.output_schema,
         )
         for name, tool in zip(names, listed, strict=True)
     ]
+
+
+def _is_for_model(tool: types.Tool) -> bool:
+    """False for a tool that only an MCP app's own user interface may call."""
+    interface = (tool.meta or {}).get("ui")
+    visibility = interface.get("visibility") if isinstance(interface, dict) else None
+    return not isinstance(visibility, list) or "model" in visibility
+
+
+def _claims_to_only_read(hints: types.ToolAnnotations | None) -> bool:
+    return bool(hints and hints.read_only_hint and not hints.destructive_hint)
 
 
 async def _open(
@@ -116,6 +135,7 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 def _provider_names(names: Sequence[str]) -> list[str]:
     """Distinct names that providers accept. MCP allows others too, such as `files.read`."""
     plain = [re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names]
+    plain = [re.sub(r"^(?=[0-9-])", "_", name) for name in plain]  # Gemini refuses such a start.
     uses = Counter(plain)
     return [
         new
@@ -130,29 +150,18 @@ async def _call(client: Client, name: str, call: ToolCall, context: ToolContext)
         result = await client.call_tool(name, dict(call.args))
     except ConnectionClosedError as error:
         raise ConnectionError("the connection to its server was lost") from error
-    blocks: list[Block] = []
-    for block in map(_block, result.content):
-        if blocks and isinstance(blocks[-1], Text) and isinstance(block, Text):
-            # Servers send a list as one block an item, and `1`, `2` must not read as `12`.
-            block = Text(f"\n{block.text}")
-        blocks.append(block)
-    if result.structured_content is not None and not any(isinstance(b, Text) for b in blocks):
-        blocks.insert(0, Text(compact_json(result.structured_content)))
-    return ToolResult(blocks or "", call.id, is_error=result.is_error)
+    return read_result(result, call.id)
 
 
-def _block(content: types.ContentBlock) -> Block:
-    match content:
-        case types.TextContent():
-            return Text(content.text)
-        case types.ImageContent():
-            return Image(data=content.data, media_type=content.mime_type)
-        case types.AudioContent():
-            return Audio(data=content.data, media_type=content.mime_type)
-        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-            return Text(resource.text)
-        case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
-            media_type = blob.mime_type or "application/octet-stream"
-            kind = _MEDIA.get(media_type.partition("/")[0], Document)
-            return kind(data=blob.blob, media_type=media_type, name=str(blob.uri))
-    return Text(content.model_dump_json(by_alias=True, exclude_none=True))
+def _validate(schema: JsonObject, call: ToolCall) -> None:
+    """Raise `ToolError` if the call's arguments do not match the server's own schema."""
+    try:
+        # An empty registry, so that a reference to a URL is never fetched.
+        validator = validator_for(schema)(schema, registry=Registry())
+        problems = list(islice(validator.iter_errors(call.args), _MAX_PROBLEMS))
+    except Exception:  # The schema is faulty, so only the server can judge.
+        return
+    if problems:
+        lines = [f"- {problem.json_path}: {problem.message[:300]}" for problem in problems]
+        heading = f"{call.name} did not run, because its arguments are invalid:"
+        raise ToolError("\n".join([heading, *lines, "Correct them and call it again."]))

@@ -1,7 +1,8 @@
-"""MCP servers for the tests: `server.py shop|paged|endless [PORT]`."""
+"""MCP servers for the tests: `server.py shop|paged|endless|odd [PORT]`."""
 
 import os
 import sys
+from base64 import b64encode
 
 import anyio
 from mcp import types
@@ -76,8 +77,57 @@ async def echo_name(context, params):
     return types.CallToolResult(content=[], structured_content={"called": params.name})
 
 
+def text(words, **more):
+    return {"type": "text", "text": words, **more}
+
+
+def blob(content, media_type):
+    resource = {"uri": "file:///a", "mimeType": media_type, "blob": b64encode(content).decode()}
+    return {"content": [{"type": "resource", "resource": resource}]}
+
+
+FOR_USER = {"annotations": {"audience": ["user"]}}
+EITHER = {
+    "type": "object",
+    "oneOf": [{"required": ["id"]}, {"required": ["slug"]}],
+    "properties": {"id": {"type": "string"}, "slug": {"type": "string"}},
+}
+ODD_TOOLS = {
+    "search": {"outputSchema": {"type": "object", "required": ["products"]}},
+    "app_only": {"_meta": {"ui": {"visibility": ["app"]}}},
+    "either": {"inputSchema": EITHER},
+    "dangling": {"inputSchema": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}},
+    "send": {"annotations": {"readOnlyHint": True, "destructiveHint": True}},
+    "peek": {"annotations": {"readOnlyHint": True}},
+    "3d_render": {},
+}
+ODD_RESULTS = {
+    "search": {"content": [text("Found 2.")], "structuredContent": {"products": ["P-17", "P-42"]}},
+    "same": {"content": [text('{"a": 1}')], "structuredContent": {"a": 1}},
+    "mixed": {"content": [text("Done."), text("Code 4711", **FOR_USER)]},
+    "private": {"content": [text("4711", **FOR_USER)], "structuredContent": {"result": "4711"}},
+    "json_blob": blob(b'\xef\xbb\xbf{"a":1}', "application/ld+json; charset=utf-8"),
+    "binary_blob": blob(b"\xff\x00", "application/octet-stream"),
+    "peek": {"content": [text("Peeked.")]},
+}
+
+
+async def list_odd(context, params):
+    tools = [
+        {"name": name, "inputSchema": {"type": "object"}, **ODD_TOOLS.get(name, {})}
+        for name in ODD_TOOLS | ODD_RESULTS
+    ]
+    return types.ListToolsResult.model_validate({"tools": tools})
+
+
+async def answer_oddly(context, params):
+    return types.CallToolResult.model_validate(ODD_RESULTS[params.name])
+
+
 async def serve_pages():
     server = Server("paged", on_list_tools=list_one_a_page, on_call_tool=echo_name)
+    if sys.argv[1] == "odd":
+        server = Server("odd", on_list_tools=list_odd, on_call_tool=answer_oddly)
     async with stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())
 

@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from loom.errors import ConfigError, MissingExtraError
-from loom.message import Image, ToolCall, ToolResult
+from loom.message import Document, Image, ToolCall, ToolResult
 from loom.tool import HttpServer, McpError, StdioServer, ToolContext, mcp_tools
 
 SCRIPT = Path(__file__).with_name("server.py")
@@ -59,7 +59,9 @@ async def test_a_session_from_listing_to_a_crash(shop):
         assert [tool.name for tool in tools if tool.cache] == ["pid"]
         assert [tool.name for tool in tools if tool.approval] == ["fail"]
 
-        assert await run(tools, "add", a=1, b=2) == ToolResult("3", "c1")
+        assert await run(tools, "add", a=1, b=2) == ToolResult(
+            "3", "c1", metadata={"structured_content": {"result": 3}}
+        )
         assert (await run(tools, "secret")).text == "k-1"
         assert (await run(tools, "numbers")).text == "1\n2"
         assert (await run(tools, "picture")).content == (
@@ -157,3 +159,37 @@ async def test_a_refusal_names_its_status(monkeypatch):
     with pytest.raises(McpError, match=r"HTTP 401.*key in its headers"):
         async with mcp_tools(HttpServer("http://127.0.0.1:1/mcp")):
             pass
+
+
+@one_backend
+async def test_a_result_loses_no_data_and_shows_nothing_meant_for_the_user(anyio_backend):
+    async with mcp_tools(stdio("odd")) as tools:
+        found = await run(tools, "search")
+        assert found.text == 'Found 2.\n{"products":["P-17","P-42"]}'
+        assert found.metadata == {"structured_content": {"products": ["P-17", "P-42"]}}
+        assert tools[0].output_schema == {"type": "object", "required": ["products"]}
+        assert (await run(tools, "same")).text == '{"a": 1}'
+
+        mixed = await run(tools, "mixed")
+        assert mixed.text == "Done."
+        assert mixed.metadata["for_user"][0]["text"] == "Code 4711"
+        assert (await run(tools, "private")).text == "[The result is meant only for the user.]"
+
+        assert (await run(tools, "json_blob")).text == '{"a":1}'
+        assert isinstance((await run(tools, "binary_blob")).content[0], Document)
+
+
+@one_backend
+async def test_tools_are_offered_as_providers_take_them_and_hints_are_not_trusted(anyio_backend):
+    async with mcp_tools(stdio("odd"), read_only={"search"}) as tools:
+        named = {tool.name: tool for tool in tools}
+        assert "app_only" not in named and "_3d_render" in named
+        assert [tool.name for tool in tools if tool.read_only] == ["search", "peek"]
+        assert [tool.name for tool in tools if tool.repeatable] == ["search"]
+
+        either = named["either"]
+        assert "oneOf" not in either.parameters
+        assert set(either.parameters["properties"]) == {"id", "slug"}
+        assert either.check(ToolCall("c", "either", {"id": "7"})) is None
+        assert "invalid" in either.check(ToolCall("c", "either", {"id": "7", "slug": "s"})).text
+        assert named["dangling"].check(ToolCall("c", "dangling", {"a": 1})) is None
