@@ -139,14 +139,18 @@ def within_limits(
     images = min(limits.images, limits.images_if_large) if has_large else limits.images
 
     going = oversized
-    size = min(limits.bytes - text, layout.byte_limit or limits.bytes)
     for costs, limit in (
-        ([(file, file.facts.size) for file in files], size),
+        ([(file, file.facts.size) for file in files], limits.bytes - text),
         ([(file, int(isinstance(file.block, Image))) for file in files], images),
         ([(file, file.facts.pages or 0) for file in files], limits.pages),
     ):
         gone = set(going)
         going += _excess([(f, cost) for f, cost in costs if cost and f not in gone], limit)
+    if layout.byte_limit:
+        # The provider's true limit may be up to twice this, so new files are still worth a try.
+        gone = set(going)
+        sizes = [(file, file.facts.size) for file in files if file.facts.size and file not in gone]
+        going += [file for file in _excess(sizes, layout.byte_limit) if not file.is_new]
     return withholding(log, layout, (file.withheld("room") for file in going))
 
 

@@ -11,10 +11,17 @@ from typing import Literal
 
 from attrs import evolve, frozen
 
-from loom.llm import FileRefusedError, RequestTooLargeError
+from loom.llm import (
+    FileRefusedError,
+    InvalidRequestError,
+    ModelError,
+    RequestTooLargeError,
+    classify_error,
+)
 from loom.memory._files import ShownFile, first_to_go, shown_files, total_size, withholding
 from loom.memory._layout import Layout, Reason, Trial, Withheld
 from loom.message import Image, Media, Message, file_facts
+from loom.message.history import find_request
 
 _GROUPS = 4  # With up to this many new files, the refused one is found exactly.
 # Claude's limits on one file.
@@ -35,6 +42,22 @@ class _Guess:
     files: Sequence[ShownFile]
     byte_limit: int | None = None
     is_certain: bool = False
+
+
+def diagnosis(log: Sequence[Message], layout: Layout, error: Exception) -> ModelError | None:
+    """What `error` means, as one of Loom's errors.
+
+    A provider may refuse a file in words that Loom does not know. So if a rejected request holds
+    a file from an earlier turn that also got no reply, that file is suspected.
+    """
+    cause = classify_error(error)
+    if type(cause) is not InvalidRequestError:
+        return cause
+    request, trial = find_request(log) or 0, layout.trial
+    is_searching = trial and (trial.at, trial.fault) == (layout.number(len(log)), "file")
+    if is_searching or any(f.is_new and f.position < request for f in shown_files(log, layout)):
+        return FileRefusedError(str(cause))
+    return cause
 
 
 def next_guess(

@@ -29,6 +29,7 @@ _DOCUMENT_BYTES_PER_TOKEN = 4
 _REMOTE_TOKENS = 20_000  # about seven pages, ten minutes of sound or one minute of video
 
 _LARGEST_TO_READ = 100_000_000  # characters of base64; no provider takes more in a request
+_MOST_READS = 1_000_000  # enough for the index of a PDF with 100,000 objects
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 
 
@@ -115,22 +116,35 @@ def _read(file: Media) -> FileFacts:
         return facts
 
 
+class _RationedFile(BytesIO):
+    """Stops a parser that would crawl through a damaged file byte by byte."""
+
+    reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads += 1
+        if self.reads > _MOST_READS:
+            raise OSError("its headers are too long")
+        return super().read(size)
+
+
 def _measured(facts: FileFacts, kind: str, content: bytes) -> FileFacts:
     """`facts` with what the file's headers say. No picture, page or sound is decoded."""
     if kind == "image":
         from PIL.Image import open as open_image
 
-        with open_image(BytesIO(content), formats=_IMAGE_FORMATS) as image:
+        with open_image(_RationedFile(content), formats=_IMAGE_FORMATS) as image:
             return evolve(facts, pixels=image.size)
     if kind in ("audio", "video"):
         from tinytag import TinyTag
 
-        seconds = TinyTag.get(file_obj=BytesIO(content), tags=False).duration or 0
+        seconds = TinyTag.get(file_obj=_RationedFile(content), tags=False).duration or 0
         return evolve(facts, seconds=seconds if 0 < seconds < 1e9 else None)
     if b"%PDF-" in content[:1024]:
         from pypdf import PdfReader
 
         # The stated count, since walking a crafted tree of pages can take without end.
-        pages = int(PdfReader(BytesIO(content)).root_object["/Pages"]["/Count"])  # type: ignore[index]
+        tree = PdfReader(_RationedFile(content)).root_object["/Pages"]
+        pages = int(tree["/Count"])  # type: ignore[index]
         return evolve(facts, pages=pages if pages > 0 else None)
     return facts

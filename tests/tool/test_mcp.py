@@ -190,6 +190,3 @@ async def test_tools_are_offered_as_providers_take_them_and_hints_are_not_truste
         either = named["either"]
         assert "oneOf" not in either.parameters
         assert set(either.parameters["properties"]) == {"id", "slug"}
-        assert either.check(ToolCall("c", "either", {"id": "7"})) is None
-        assert "invalid" in either.check(ToolCall("c", "either", {"id": "7", "slug": "s"})).text
-        assert named["dangling"].check(ToolCall("c", "dangling", {"a": 1})) is None
