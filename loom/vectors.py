@@ -9,7 +9,14 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
 
-__all__ = ["Embedder", "EmbeddingError", "Matrix", "check_embedder", "unit_vectors"]
+__all__ = [
+    "Embedder",
+    "EmbeddingError",
+    "Matrix",
+    "check_embedder",
+    "checked_texts",
+    "unit_vectors",
+]
 
 Matrix: TypeAlias = "NDArray[numpy.float32]"
 """One vector in each row. For unit vectors, `matrix @ query` gives the cosine similarities."""
@@ -44,6 +51,14 @@ def check_embedder(embedder: Embedder) -> None:
             f'{type(embedder).__name__} lacks. Make one with connect_embedder("provider:model").'
         )
     import numpy  # noqa: F401  It is slow to import: better now than in the middle of a turn.
+
+
+def checked_texts(texts: Sequence[str]) -> list[str]:
+    """Return `texts` as a list. Raise ConfigError for a bare string, or an item that is not one."""
+    items = list(texts)
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in items):
+        raise ConfigError('embed takes a list of strings, such as ["one text"].')
+    return items
 
 
 async def unit_vectors(embedder: Embedder, texts: Sequence[str], *, query: bool = False) -> Matrix:

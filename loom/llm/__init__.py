@@ -3,6 +3,7 @@
 from loom.llm._anthropic import Anthropic
 from loom.llm._client import Client
 from loom.llm._connect import connect
+from loom.llm._embedders import connect_embedder
 from loom.llm._errors import (
     AuthenticationError,
     BrokenReplyError,
@@ -60,5 +61,6 @@ __all__ = [
     "classify_error",
     "classify_response",
     "connect",
+    "connect_embedder",
     "observing_calls",
 ]
