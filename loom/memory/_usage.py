@@ -8,6 +8,7 @@ from loom.errors import ConfigError
 from loom.memory._conversation import Conversation
 from loom.memory._ledger import Tools
 from loom.message import Assistant, Opaque, System, ToolSpec
+from loom.wire.openai_chat import is_reasoning
 
 # Tokenizers differ by about this much. A figure outside the range is a total of several requests,
 # or comes from a server that cut the prompt, and following it would break the budget or churn.
@@ -59,7 +60,7 @@ def correction(conversation: Conversation, tokens: int, budget: int) -> int:
         reported = int(reply.usage.input_tokens)
         most = last.tokens * _MOST_CREDIBLE + budget * _MOST_OVERHEAD
         # A provider that ran tools of its own reports several requests in one figure.
-        hosted = any(isinstance(block, Opaque) for block in reply.content)
+        hosted = any(isinstance(b, Opaque) and not is_reasoning(b) for b in reply.content)
         # A counter that gives one for each message is not counting tokens.
         in_tokens = last.tokens > len(conversation.window) + 1
         if in_tokens and not hosted and last.tokens * _LEAST_CREDIBLE <= reported <= most:

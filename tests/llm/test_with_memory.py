@@ -13,7 +13,7 @@ from loom.memory import (
 from loom.message import Assistant, Usage, User
 from loom.stream import ModelFinished, TextDelta
 from tests.llm.fakes import FakeProvider
-from tests.llm.mocks import listen
+from tests.llm.mocks import Server, listen
 
 TALK = [m for n in range(150) for m in (User(f"Where is order {n}?"), Assistant("It has left."))]
 LONG = Conversation([*TALK, User("And now?")])
@@ -41,3 +41,12 @@ async def test_a_stop_is_not_taken_for_the_summarizers_failure():
 
     with observing_calls(before=stop), pytest.raises(CallStoppedError):
         await summarizing().fit(LONG)
+
+
+async def test_the_usage_of_a_reply_with_reasoning_details_is_believed():
+    memory = Memory(10**6)
+    conversation = await memory.fit(Conversation([User("word " * 1000)]))
+    message = {"content": "Yes", "reasoning_details": [{"type": "reasoning.text", "text": "Hm"}]}
+    server = Server({"choices": [{"message": message}], "usage": {"prompt_tokens": 1800}})
+    reply = await server.model("openai_chat").invoke(conversation.window)
+    assert memory.measure(conversation.append(reply)) >= 1800
