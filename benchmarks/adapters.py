@@ -94,6 +94,11 @@ def quiet(host: Any) -> Any:
     return host
 
 
+def read(page: int) -> str:
+    """Read one page."""
+    return " ".join(line(page * 26 + n) for n in range(26))
+
+
 def newest_rounds(messages: list[Any]) -> list[Any]:
     """A history processor that keeps the request and seven rounds, which is about the budget."""
     return messages if len(messages) <= 15 else [messages[0], *messages[-14:]]
@@ -105,19 +110,21 @@ def hosts(memory: Memory) -> dict[str, dict[str, Callable[[], Any]]]:
     limits: dict[str, Any] = {"trigger": ("tokens", BUDGET), "keep": ("tokens", BUDGET // 4)}
     return {
         "LangChain": {
-            "Loom": lambda: LangChain(MemoryMiddleware(memory)),
-            "trim_messages": lambda: LangChain(Trimming()),
-            "SummarizationMiddleware": lambda: LangChain(SummarizationMiddleware(writer, **limits)),
+            "Loom": lambda: LangChain(MemoryMiddleware(memory), read=read),
+            "trim_messages": lambda: LangChain(Trimming(), read=read),
+            "SummarizationMiddleware": lambda: LangChain(
+                SummarizationMiddleware(writer, **limits), read=read
+            ),
         },
         "Pydantic AI": {
-            "Loom": lambda: PydanticAI(MemoryCapability(memory)),
-            "ProcessHistory": lambda: PydanticAI(ProcessHistory(newest_rounds)),
-            "no memory": PydanticAI,
+            "Loom": lambda: PydanticAI(MemoryCapability(memory), read=read),
+            "ProcessHistory": lambda: PydanticAI(ProcessHistory(newest_rounds), read=read),
+            "no memory": lambda: PydanticAI(read=read),
         },
         "OpenAI Agents SDK": {
-            "Loom": lambda: OpenAIAgents(MemoryFilter(memory)),
-            "ToolOutputTrimmer": lambda: OpenAIAgents(ToolOutputTrimmer()),
-            "no memory": OpenAIAgents,
+            "Loom": lambda: OpenAIAgents(MemoryFilter(memory), read=read),
+            "ToolOutputTrimmer": lambda: OpenAIAgents(ToolOutputTrimmer(), read=read),
+            "no memory": lambda: OpenAIAgents(read=read),
         },
     }
 
