@@ -116,9 +116,9 @@ class MemoryFilter(Generic[Context]):
             ConfigError: if the history is kept on the provider's server.
         """
         items = cast("list[Wire]", data.model_data.input)
-        if items and items[0].get("type") in RESULTS:
+        if items and all(item.get("type") in RESULTS for item in items):
             raise ConfigError(
-                "MemoryFilter needs the whole history, but this one opens with a tool's result. "
+                "MemoryFilter needs the whole history, but was given only tools' results. "
                 "Use a session in place of `previous_response_id` or `conversation_id`."
             )
         entries, instructions = group_items(items), data.model_data.instructions

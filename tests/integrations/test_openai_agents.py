@@ -1,5 +1,6 @@
 """What is particular to the OpenAI Agents SDK. Its tracing is off: see `hosts`."""
 
+import dataclasses
 import json
 
 import agents
@@ -7,6 +8,7 @@ import anyio
 import httpx2
 import openai
 import pytest
+from agents.extensions.handoff_filters import remove_all_tools
 from agents.mcp import MCPServer
 from agents.testing import assistant_message, function_call
 from mcp.types import Tool as McpTool
@@ -231,3 +233,38 @@ async def test_an_overflow_from_the_sdks_own_client_is_retried(session, streamed
             assert result.final_output == "Now."
     assert [size > 9000 for size in sizes] == [True, False, False]
     assert len(await session.get_items()) == 24
+
+
+async def test_a_session_limit_may_cut_between_a_call_and_its_result(session):
+    host = OpenAIAgents(MemoryFilter(Memory(BUDGET)))
+    await run(host, "read 3", session=session)
+    await host.ask_async("Thanks.", (await session.get_items())[-4:])
+    assert_promises(host.windows[-1:], "Thanks.")
+
+
+@pytest.mark.parametrize(
+    "change", [{"nest_handoff_history": True}, {"handoff_input_filter": remove_all_tools}]
+)
+async def test_recall_works_after_a_handoff_that_rewrites_the_history(change):
+    host = OpenAIAgents(MemoryFilter(Memory(BUDGET)))
+    host.config = dataclasses.replace(host.config, **change)
+    host.agent.handoffs = [host.agent.clone(name="Second")]
+    host._calls = [("read", {"page": 1}), ("transfer_to_second", {}), ("recall", {"query": "m0"})]
+    await run(host, "Audit ACC-7731.")
+    assert "Audit ACC-7731." in host.windows[-1][-1].text
+
+
+async def test_a_run_goes_on_after_an_approval_in_another_process():
+    first, second = (OpenAIAgents(MemoryFilter(Memory(BUDGET))) for _ in range(2))
+    for host in (first, second):
+        host.agent.tools.append(
+            agents.function_tool(read, name_override="pay", needs_approval=True)
+        )
+    first._calls = [*[("read", {"page": page}) for page in range(12)], ("pay", {"page": 99})]
+    stored = (await run(first, "Audit ACC-7731.")).to_state().to_json()
+    state = await agents.RunState.from_json(second.agent, stored)
+    state.approve(state.get_interruptions()[0])
+    second.numbers, second._calls = first.numbers, [("recall", {"query": "m2"})]
+    await agents.Runner.run(second.agent, state, run_config=second.config)
+    assert_promises(second.windows, "Audit ACC-7731.")
+    assert read(0) in second.windows[-1][-1].text
