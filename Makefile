@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live test-install check bench
+.PHONY: demo test test-live test-install test-lowest check bench
 
 demo: .venv/plain
 	@$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ test-live: .venv/dev
 
 test-install:
 	.ci/install $(PYTHON)
+
+test-lowest:
+	.ci/lowest
 
 check: .venv/dev
 	$(BIN)/ruff check .
