@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from threading import Lock
 from typing import TypeAlias
 
@@ -56,6 +56,9 @@ class Content:
     identifiers: tuple[str, ...]
 
 
+_label_size = lru_cache(4096)(estimate_tokens)  # It is asked for once for each piece.
+
+
 @define(eq=False, slots=False)
 class Quote:
     """One speaker's text in one message, or a call with its result.
@@ -81,7 +84,7 @@ class Quote:
     @property
     def label_tokens(self) -> int:
         """The tokens that the quote takes besides its pieces."""
-        return estimate_tokens(self.label + self.notes) + (3 if len(self.pieces) == 1 else 8)
+        return _label_size(self.label + self.notes) + (3 if len(self.pieces) == 1 else 8)
 
     @cached_property
     def pieces(self) -> Sequence[Piece]:
@@ -90,6 +93,14 @@ class Quote:
     @cached_property
     def contents(self) -> Sequence[Content]:
         return [_content(self.text)] if self.is_copy else _contents(self.text, self.kind)
+
+    @cached_property
+    def distinct(self) -> Sequence[int]:
+        """The pieces that do not repeat an earlier one under the same parent."""
+        first_of: dict[tuple[str, int | None], int] = {}
+        for index, piece in enumerate(self.pieces):
+            first_of.setdefault((piece.text, piece.parent), index)
+        return list(first_of.values())
 
     @cached_property
     def lead(self) -> Sequence[int]:

@@ -240,15 +240,25 @@ def _choose_by_worth(
     appraiser = _Appraiser.of(selection, quotes, talk)
     queue: list[tuple[float, int, int]] = []
 
+    # What it costs to open each quote. Room only shrinks, so one that is too dear stays so.
+    opening = [selection.cost(q, selection.missing(q, ())) for q in appraiser.newest_first]
+
+    def may_fit(age: int, index: int) -> bool:
+        quote, left = appraiser.newest_first[age], limit - selection.used
+        is_open = quote in selection.chosen
+        return quote.contents[index].tokens <= left and (is_open or opening[age] <= left)
+
     def enqueue(age: int, indexes: Iterable[int]) -> None:
         for index in indexes:
-            if worth := appraiser.worth_per_token(age, index):
+            if may_fit(age, index) and (worth := appraiser.worth_per_token(age, index)):
                 heapq.heappush(queue, (-worth, age, index))
 
     for age, quote in enumerate(appraiser.newest_first):
-        enqueue(age, range(len(quote.pieces)))
+        enqueue(age, quote.distinct)
     while queue and limit - selection.used > _FLAT_COST:
         queued_at, age, index = heapq.heappop(queue)
+        if not may_fit(age, index):
+            continue
         quote = appraiser.newest_first[age]
         is_opened = quote not in selection.chosen
         if appraiser.worth_per_token(age, index) < -0.9 * queued_at:
@@ -256,7 +266,7 @@ def _choose_by_worth(
         elif selection.take(quote, [index], limit):
             appraiser.shown_texts.add(quote.pieces[index].text)
             if is_opened:  # Its label is paid for now, which makes its other pieces cheaper.
-                enqueue(age, range(len(quote.pieces)))
+                enqueue(age, quote.distinct)
 
 
 @define
