@@ -16,6 +16,8 @@ from rich.table import Table
 
 from benchmarks.corpus import CORPUS, COUNTER, Recording, read_recordings
 from benchmarks.harness import Row
+from loom.llm import Embedder, connect_embedder
+from loom.memory import Memory
 from loom.message import ApproximateCounter, count_tokens
 from loom.message.clip import full_text
 from loom.replay import Policy, Replay, replay
@@ -84,7 +86,7 @@ def joined(replays: Sequence[Replay]) -> Replay:
     return Replay(replays[0].policy, requests, evidence)
 
 
-async def replay_all(runs: Sequence[Recording], policy: Policy, budget: int) -> list[Replay]:
+async def replay_all(runs: Sequence[Recording], policy: Policy | Memory, budget: int) -> list[Replay]:
     return [
         await replay(
             run.messages,
@@ -98,12 +100,13 @@ async def replay_all(runs: Sequence[Recording], policy: Policy, budget: int) -> 
     ]
 
 
-def compare(corpus: str, recordings: Sequence[Recording], budget: int) -> Comparison | None:
+def compare(corpus: str, recordings: Sequence[Recording], budget: int, embedder: Embedder | None = None) -> Comparison | None:
     """Replay the runs that outgrow `budget`. It gives None if there are none."""
     runs = [run for run in recordings if run.outgrows(budget)]
     if not runs:
         return None
-    memory = anyio.run(replay_all, runs, Policy.MEMORY, budget)
+    policy = Memory(budget, token_counter=COUNTER, embedder=embedder)
+    memory = anyio.run(replay_all, runs, policy, budget)
     baseline = anyio.run(replay_all, runs, Policy.TRIM_TO_HALF, budget)
     return Comparison(corpus, budget, runs, memory, joined(baseline))
 
@@ -205,6 +208,7 @@ def main() -> None:
     budgets.add_argument("--targets", action="store_true", help="only the budget of each target")
     parser.add_argument("--half", choices=["even", "odd"], help="every other task, with its trials")
     parser.add_argument("--list", action="store_true", help="print each unusable identifier")
+    parser.add_argument("--embedder", type=connect_embedder, help="such as local:NAME")
     options = parser.parse_args()
 
     comparisons = []
@@ -215,7 +219,7 @@ def main() -> None:
             recordings = [run for run in recordings if run.task_number % 2 == remainder]
         target = TARGETS.get(corpus, TARGETS["support"])
         for budget in options.budget or ([target.budget] if options.targets else target.budgets):
-            comparison = compare(corpus, recordings, budget)
+            comparison = compare(corpus, recordings, budget, options.embedder)
             if comparison is None:
                 print(f"No run of {corpus} is longer than 1.25 times {budget:,} tokens.")
                 continue

@@ -24,6 +24,7 @@ from loom.llm._errors import (
 from loom.llm._failures import classify_error, classify_response
 from loom.llm._fallback import Fallback
 from loom.llm._gemini import Gemini
+from loom.llm._identity import model_fingerprint
 from loom.llm._model import Model, ModelCall, call_model, observing_calls
 from loom.llm._ollama import Ollama
 from loom.llm._openai import OpenAI
@@ -62,5 +63,6 @@ __all__ = [
     "classify_response",
     "connect",
     "connect_embedder",
+    "model_fingerprint",
     "observing_calls",
 ]

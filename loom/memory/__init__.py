@@ -1,5 +1,6 @@
 """Keeping a conversation inside a token budget: Memory, the Summarizer and the Ledger."""
 
+from loom.memory._cache import CachedModel, Judge, model_judge
 from loom.memory._conversation import Conversation
 from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
 from loom.memory._errors import ConversationFormatError, SummaryError, SummaryRefusedError
@@ -23,6 +24,7 @@ from loom.memory._triggers import (
     trigger_summary_on_message_count,
     trigger_summary_on_token_count,
 )
+from loom.memory._vectors import Vector
 from loom.message import BudgetError
 
 __all__ = [
@@ -32,6 +34,9 @@ __all__ = [
     "ConversationFormatError",
     "DigestMaterial",
     "DigestWriter",
+    "CachedModel",
+    "Judge",
+    "model_judge",
     "Keep",
     "Ledger",
     "LedgerEntry",
@@ -48,6 +53,7 @@ __all__ = [
     "Tools",
     "Trigger",
     "TriggerContext",
+    "Vector",
     "View",
     "WordSearch",
     "keep_fraction",

@@ -21,6 +21,10 @@ _STRONG = 0.75
 _STRONG_FOR_A_QUESTION = 0.15
 _LEAD = 1.1  # A match must be this much stronger than any that the window shows.
 _LEADING = 5  # It must also be among this many best ones.
+# Any two turns of a chat are somewhat close in meaning, so a match by meaning must stand out.
+_CLOSE = 0.25
+_CLOSENESS_LEAD = 1.6
+_CLOSENESS_LEAD_FOR_A_QUESTION = 1.1
 _LONGEST_QUOTE = 200  # tokens
 _QUESTION_MARKS = ("?", "？", "؟")
 
@@ -37,6 +41,30 @@ def new_request(conversation: Conversation) -> int | None:
     return None
 
 
+def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]) -> bool:
+    """A quick test that rules out most of the requests for which `quotation` would be empty."""
+    log, layout = conversation.messages, conversation.view.layout
+    query = log[request].text
+    others = [match for match in matches if log[match.position].text != query]
+    whole = {*layout.positions(log)}.difference(dict(layout.clipped))
+    return _stands_out(
+        query,
+        [match for match in others if match.position not in whole],
+        [match for match in others if match.position in whole],
+    )
+
+
+def _stands_out(query: str, hidden: Sequence[Match], shown: Sequence[Match]) -> bool:
+    """Whether a hidden match is strong, and clearly ahead of those shown, in words or meaning."""
+    is_question = query.rstrip().endswith(_QUESTION_MARKS) and len([*sentences(query)]) == 1
+    strongest = max((match.strength for match in shown), default=0)
+    strong = max(_STRONG_FOR_A_QUESTION if is_question else _STRONG, strongest * _LEAD)
+    closest = max((match.closeness for match in shown), default=0)
+    lead = _CLOSENESS_LEAD_FOR_A_QUESTION if is_question else _CLOSENESS_LEAD
+    close = max(_CLOSE, closest * lead)
+    return any(match.strength >= strong or match.closeness >= close for match in hidden)
+
+
 def quotation(
     conversation: Conversation, request: int, matches: Sequence[Match], tokens: int
 ) -> str:
@@ -48,20 +76,19 @@ def quotation(
     query = log[request].text
     whole = {*layout.positions(log)}.difference(dict(layout.clipped))
     already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
-    strongest_shown = 0.0
+    shown: list[Match] = []
     hidden: list[tuple[Match, str]] = []
     # An earlier "Yes, go on" matches this one perfectly, and says nothing about it.
     for match in (match for match in matches if log[match.position].text != query):
         lines = []
+        wanted = f"{query}\n{match.passage}"  # A match by meaning may share no word with the query.
         if match.position not in whole:
-            lines = list(_new_lines(conversation, match.position, query, already, tokens // 2))
+            lines = list(_new_lines(conversation, match.position, wanted, already, tokens // 2))
         hidden += [(match, line) for line in lines]
         if not lines:
-            strongest_shown = max(strongest_shown, match.strength)
+            shown.append(match)
 
-    is_question = query.rstrip().endswith(_QUESTION_MARKS) and len([*sentences(query)]) == 1
-    least = max(_STRONG_FOR_A_QUESTION if is_question else _STRONG, strongest_shown * _LEAD)
-    if not any(match.strength >= least for match, _ in hidden[:_LEADING]):
+    if not _stands_out(query, [match for match, _ in hidden[:_LEADING]], shown):
         return ""
     tokens -= estimate_tokens(_HEADING)
     chosen = []

@@ -13,6 +13,7 @@ from loom.memory._errors import ConversationFormatError
 from loom.memory._layout import OUTDATED, View
 from loom.memory._redaction import Redactor
 from loom.memory._search import search_words
+from loom.memory._vectors import Vector, joined, vectors_of
 from loom.memory._window import window_of
 from loom.memory._withholding import following_files
 from loom.message import Message
@@ -28,6 +29,10 @@ def _as_log(messages: Iterable[Message]) -> Log[Message]:
     return messages if isinstance(messages, Log) else Log(checked_messages(messages))
 
 
+def _as_vectors(vectors: Iterable[Vector]) -> Log[Vector]:
+    return vectors if isinstance(vectors, Log) else Log(vectors)
+
+
 @frozen(repr=False)
 class Conversation:
     """An immutable log of messages, with the window that `Memory.fit` keeps on it.
@@ -37,10 +42,14 @@ class Conversation:
     Attributes:
         messages: The log. It holds every message until `forget` is called.
         view: Everything else: what the window shows, the digest and the facts.
+        vectors: What an embedder has made of the messages. `fit` only adds to its end.
     """
 
     messages: Log[Message] = field(factory=Log, converter=_as_log)
     view: View = field(default=View(), kw_only=True)
+    vectors: Log[Vector] = field(
+        default=(), converter=_as_vectors, kw_only=True, metadata={"loom_conflicts": False}
+    )
 
     def __attrs_post_init__(self) -> None:
         layout = self.view.layout
@@ -72,7 +81,7 @@ class Conversation:
 
     def append(self, *messages: Message) -> "Conversation":
         """This conversation with `messages` at its end. It costs only those messages."""
-        return Conversation(self.messages.extended(checked_messages(messages)), view=self.view)
+        return evolve(self, messages=self.messages.extended(checked_messages(messages)))
 
     def remember(self, /, **facts: str | float | None) -> "Conversation":
         """Keep facts in every window from now on. None removes one, whoever found it."""
@@ -100,7 +109,7 @@ class Conversation:
             summary=summary,
             changed=len(log),
         )
-        return Conversation(log, view=View(layout, OUTDATED))
+        return evolve(self, view=View(layout, OUTDATED))
 
     def unpin(self, *messages: Message) -> "Conversation":
         """Let these pinned messages, or all if none is given, leave at the next compaction."""
@@ -108,7 +117,7 @@ class Conversation:
         pins = [position for position in layout.positions(log) if log[position].pinned]
         lifted = [position for position in pins if not messages or log[position] in messages]
         layout = evolve(layout, unpinned=tuple(sorted({*layout.unpinned, *lifted})))
-        return Conversation(log, view=evolve(self.view, layout=layout))
+        return evolve(self, view=evolve(self.view, layout=layout))
 
     def recall(self, query: str, *, limit: int = 10) -> tuple[Message, ...]:
         """Original messages by words, an identifier or a reference such as "m12", best first.
@@ -166,7 +175,8 @@ class Conversation:
         )
         last_fit = self.view.last_fit
         view = View(layout, last_fit and evolve(last_fit, length=moved(last_fit.length)))
-        return Conversation(Log(log[position] for position in staying), view=view)
+        messages = Log(log[position] for position in staying)
+        return Conversation(messages, view=view, vectors=vectors_of(messages, self.vectors))
 
     def redact(self, secret: str | re.Pattern[str]) -> "Conversation":
         """This conversation with `secret` replaced by "[redacted]" in every part of it.
@@ -186,7 +196,8 @@ class Conversation:
         layout = following_files(layout, ((log[p], messages[p]) for p in changed))
         if not changed and layout == self.view.layout:
             return self
-        return Conversation(messages, view=View(evolve(layout, changed=len(log)), OUTDATED))
+        view = View(evolve(layout, changed=len(log)), OUTDATED)
+        return Conversation(messages, view=view, vectors=vectors_of(messages, self.vectors))
 
     def compacted_as(self, earlier: "Conversation") -> "Conversation":
         """With the compaction of a copy that this log grew from, if that one has got further."""
@@ -200,7 +211,7 @@ class Conversation:
             fact_sources=ours.fact_sources,
             changed=len(self.messages),
         )
-        return Conversation(self.messages, view=View(layout)).withholding_as(self)
+        return evolve(self, view=View(layout)).withholding_as(self)
 
     def withholding_as(self, other: "Conversation") -> "Conversation":
         """This conversation, also leaving out the files that a provider refused in `other`.
@@ -220,7 +231,7 @@ class Conversation:
         layout = evolve(
             ours, withheld=ours.withheld + added, byte_limit=byte_limit, changed=len(self.messages)
         )
-        return Conversation(self.messages, view=View(layout, OUTDATED))
+        return evolve(self, view=View(layout, OUTDATED))
 
     def to_json(self) -> str:
         """All of the conversation as JSON text, for `from_json`."""

@@ -1,6 +1,7 @@
 """Memory: one call that keeps a conversation inside its budget."""
 
 import logging
+from collections.abc import Sequence
 
 from anyio import to_thread
 from attrs import evolve, field, frozen
@@ -8,22 +9,24 @@ from attrs import evolve, field, frozen
 from loom import tracing
 from loom.errors import ConfigError
 from loom.llm import ContextOverflowError, FileRefusedError, RequestTooLargeError, classify_error
-from loom.memory._bring_back import MATCHES_WANTED, new_request, quotation
+from loom.memory._bring_back import MATCHES_WANTED, may_quote, new_request, quotation
 from loom.memory._compaction import Compaction
 from loom.memory._conversation import Conversation
 from loom.memory._digest import DigestWriter, QuotingDigestWriter
 from loom.memory._files import RequestLimits, shown_files, withholding, within_budget, within_limits
 from loom.memory._layout import OUTDATED, LastFit, Layout, View
 from loom.memory._ledger import Tools, reference
+from loom.memory._meaning import CANDIDATES, Meaning, fused
 from loom.memory._plan import Planner
 from loom.memory._recovery import next_guess
-from loom.memory._search import Search, WordSearch
+from loom.memory._search import Match, Search, WordSearch
 from loom.memory._summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
 from loom.memory._window import has_files, is_quick_to_count, window_of
 from loom.message import Message, TokenCounter, User, count_tokens
 from loom.message.counting import DEFAULT_COUNTER
 from loom.stream import Compacted, emit
+from loom.vectors import Embedder, check_embedder
 
 logger = logging.getLogger("loom.memory")
 
@@ -42,6 +45,8 @@ class Memory:
         summarizer: Adds a model's summary to the digest. Its triggers also start a compaction.
         digest_writer: Writes the record of the messages that have left the window.
         search: Finds earlier messages, for `fit` and `recall`.
+        embedder: Lets `fit` and `recall` find messages by meaning too.
+        embedder_timeout: The seconds to wait for one call to it, before words serve alone.
         limits: The most bytes, images and pages in a request. The oldest files make room.
     """
 
@@ -50,11 +55,17 @@ class Memory:
     summarizer: Summarizer | None = field(default=None, kw_only=True)
     digest_writer: DigestWriter = field(default=QuotingDigestWriter(), kw_only=True)
     search: Search = field(default=WordSearch(), kw_only=True)
+    embedder: Embedder | None = field(default=None, kw_only=True)
+    embedder_timeout: float = field(default=5.0, kw_only=True)
     limits: RequestLimits = field(default=RequestLimits(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.budget, int) or self.budget < 1:
             raise ConfigError(f"budget is a positive number of tokens, not {self.budget!r}.")
+        if not self.embedder_timeout > 0:
+            raise ConfigError(f"embedder_timeout must be above 0, not {self.embedder_timeout!r}.")
+        if self.embedder is not None:
+            check_embedder(self.embedder)
 
     async def fit(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
@@ -80,14 +91,16 @@ class Memory:
         ):
             fitted = await self._compact(fitted, tools, triggered=True)
         request = new_request(conversation) if fitted.view.layout.cut else None
-        return fitted if request is None else await self._bring_back(fitted, request, tools)
+        if request is not None:
+            fitted = await self._bring_back(_with_vectors(fitted, conversation), request, tools)
+        return await self._embedded(fitted, conversation)
 
     async def compact(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
     ) -> Conversation:
         """`conversation` compacted now, whatever its size. It takes and raises what `fit` does."""
         measured = await self._measured_aside(conversation, tools, instructions)
-        return await self._compact(measured, tools)
+        return await self._embedded(await self._compact(measured, tools), conversation)
 
     async def recover(
         self,
@@ -121,14 +134,16 @@ class Memory:
             guess = await to_thread.run_sync(next_guess, log, refused.view.layout, cause)
         if guess is None and not isinstance(cause, FileRefusedError):
             if smaller := await self._halved(refused, tools):
-                return smaller
+                return _with_vectors(smaller, conversation)
             guess = await to_thread.run_sync(self._without_dearest_files, refused)
         if guess is None:
             raise error
         logger.warning("The provider refused a request, so files are left out of it: %s", error)
         retry = Conversation(log, view=View(guess, OUTDATED))
         retry = await self._measured_aside(retry, tools, instructions)
-        return retry if _tokens(retry) <= self.budget else await self._compact(retry, tools)
+        if _tokens(retry) > self.budget:
+            retry = await self._compact(retry, tools)
+        return _with_vectors(retry, conversation)
 
     async def _halved(self, refused: Conversation, tools: Tools) -> Conversation | None:
         """`refused` compacted into half the room that it took, or None if that gains too little."""
@@ -162,8 +177,19 @@ class Memory:
         named = conversation.referenced(query)
         if named is not None:
             return named[:limit]
-        matches = await self.search.search(conversation.messages, query, limit)
+        matches = await self.matches(conversation, query, limit=limit)
         return conversation.numbered(match.position for match in matches)
+
+    async def matches(
+        self, conversation: Conversation, query: str, *, limit: int = 10
+    ) -> Sequence[Match]:
+        """What the search and the embedder find together, best first, and how well each matches."""
+        meaning = self._meaning()
+        if meaning is None or limit <= 0:
+            return await self.search.search(conversation.messages, query, limit)
+        wanted = max(limit, CANDIDATES)
+        by_words = await self.search.search(conversation.messages, query, wanted)
+        return fused(by_words, await meaning.search(conversation, query, wanted), limit)
 
     def measure(
         self, conversation: Conversation, *, tools: Tools = (), instructions: str | None = None
@@ -262,6 +288,18 @@ class Memory:
             return measured
         return self._measured(Conversation(log, view=View(layout)), tools, before.instructions)
 
+    def _meaning(self) -> Meaning | None:
+        return None if self.embedder is None else Meaning(self.embedder, self.embedder_timeout)
+
+    async def _embedded(self, fitted: Conversation, given: Conversation) -> Conversation:
+        """`fitted` with its vectors. Embedding at each compaction keeps a backlog from growing."""
+        fitted, meaning = _with_vectors(fitted, given), self._meaning()
+        if meaning is None:
+            return fitted
+        if fitted.view.layout.cut > given.view.layout.cut:
+            await meaning.catch_up(fitted)
+        return await meaning.stored(fitted)
+
     def _summarizer(self) -> Summarizer | None:
         """The summarizer, following this budget unless it has a limit of its own."""
         return self.summarizer and self.summarizer.within(self.budget, self.token_counter)
@@ -269,8 +307,8 @@ class Memory:
     async def _bring_back(self, fitted: Conversation, request: int, tools: Tools) -> Conversation:
         """`fitted`, with a quotation of the earlier messages that the request asks about."""
         log = fitted.messages
-        matches = await self.search.search(log, log[request].text, MATCHES_WANTED)
-        if not any(match.position < fitted.view.layout.cut for match in matches):
+        matches = await self.matches(fitted, log[request].text, limit=MATCHES_WANTED)
+        if not may_quote(fitted, request, matches):
             return fitted
         most = min(int(self.budget * _QUOTATION_SHARE), _LONGEST_QUOTATION)
         text = await to_thread.run_sync(quotation, fitted, request, matches, most)
@@ -300,6 +338,11 @@ def _may_show_new_files(conversation: Conversation) -> bool:
     """Whether the window may hold files that have not been checked against the limits."""
     last = conversation.view.last_fit
     return last is None or not last.length or has_files(conversation.messages[last.length :])
+
+
+def _with_vectors(fitted: Conversation, given: Conversation) -> Conversation:
+    """`fitted` with the vectors of `given`, which the work on a window does not carry along."""
+    return fitted if fitted.vectors is given.vectors else evolve(fitted, vectors=given.vectors)
 
 
 def _last_fit(measured: Conversation) -> LastFit:

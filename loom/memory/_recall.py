@@ -15,6 +15,7 @@ from loom.memory._ledger import reference
 from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
 from loom.memory._recalled_files import RecalledFiles, recalled_files
 from loom.memory._window import has_files
+from loom.memory._search import Match, search_words
 from loom.message import (
     Assistant,
     Block,
@@ -65,7 +66,9 @@ def recall_page(
         page: Which page of a long answer to give, counting from 1.
         tokens: About how large a page is.
     """
-    return _answer(conversation, conversation.find(query, limit=_CANDIDATES), query, page, tokens)
+    is_search = conversation.referenced(query) is None
+    found = search_words(conversation.messages, query, _CANDIDATES) if is_search else []
+    return _answer(conversation, found, query, page, tokens)
 
 
 async def recall_blocks(
@@ -76,9 +79,9 @@ async def recall_blocks(
     The pages of a reference are followed by that message's images, recordings and documents, as
     many on each as `memory`'s budget has room for. They are not counted in `tokens`.
     """
-    found = await memory.find(conversation, query, limit=_CANDIDATES)
-    text = await to_thread.run_sync(_answer, conversation, found, query, page, tokens)
     named = conversation.referenced(query)
+    found = await memory.matches(conversation, query, limit=_CANDIDATES) if named is None else ()
+    text = await to_thread.run_sync(_answer, conversation, found, query, page, tokens)
     if not named or not has_files([named[0][1]]):
         return (Text(text),)
     files = await to_thread.run_sync(_files_of, memory, conversation, named[0], tokens)
@@ -107,13 +110,17 @@ def _files_of(
 
 
 def _answer(
-    conversation: Conversation, found: Sequence[Numbered], query: str, page: int, tokens: int
+    conversation: Conversation, found: Sequence[Match], query: str, page: int, tokens: int
 ) -> str:
     named = conversation.referenced(query)
     if named is None:
-        matches = [(n, message) for n, message in found if not _is_recall(conversation, n)]
+        matches = [match for match in found if not _is_recall(conversation, match.position)]
         room = max(tokens // 6, _LEAST_MATCH_TOKENS)
-        passages = [text for match in matches[:_MATCHES] for text in _excerpts(*match, query, room)]
+        passages = []
+        for match in matches[:_MATCHES]:
+            ((number, message),) = conversation.numbered([match.position])
+            wanted = query if match.strength else match.passage or query
+            passages += _excerpts(number, message, wanted, room)
         text = "\n".join(passages) or "Nothing in this conversation matches."
     else:
         passages = [
@@ -125,10 +132,9 @@ def _answer(
     return _page(text, page, tokens)
 
 
-def _is_recall(conversation: Conversation, number: int) -> bool:
+def _is_recall(conversation: Conversation, position: int) -> bool:
     """Whether this is an earlier search or its answer, which would match every later one."""
     log = conversation.messages
-    position = conversation.view.layout.position(number) or 0
     message, caller = log[position], log[exchange_start(log, position)]
     calls = caller.tool_calls if isinstance(caller, Assistant) else ()
     if isinstance(message, ToolResult):

@@ -25,7 +25,7 @@ _SATURATION = 1.2
 _LENGTH_PENALTY = 0.3
 # An answer seldom repeats the words of its question, so a message gets a share of the scores of
 # the messages around it. The keys are distances from the message that gives the share.
-_NEIGHBOUR_SHARES = {-2: 0.3, -1: 0.3, 1: 0.5, 2: 0.3}
+NEIGHBOUR_SHARES = {-2: 0.3, -1: 0.3, 1: 0.5, 2: 0.3}
 
 # Words that shape a question without saying what it is about.
 _FUNCTION_WORDS = frozenset(
@@ -63,10 +63,14 @@ class Match:
     Attributes:
         position: Its index in the messages that were searched.
         strength: How much of the query it covers, from 0 to 1. Rare words count for most.
+        closeness: How close it is in meaning, from 0 for an unrelated message to 1.
+        passage: The part of a long message that is closest in meaning.
     """
 
     position: int
     strength: float
+    closeness: float = 0.0
+    passage: str = ""
 
 
 class Search(Protocol):
@@ -216,7 +220,7 @@ class _Ranking:
     def _scores_with_neighbours(self) -> dict[int, float]:
         scores = dict(self._scores)
         for position, score in self._scores.items():
-            for distance, share in _NEIGHBOUR_SHARES.items():
+            for distance, share in NEIGHBOUR_SHARES.items():
                 if position + distance in scores:
                     scores[position + distance] += share * score
         return scores
