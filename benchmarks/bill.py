@@ -86,7 +86,9 @@ def joined(replays: Sequence[Replay]) -> Replay:
     return Replay(replays[0].policy, requests, evidence)
 
 
-async def replay_all(runs: Sequence[Recording], policy: Policy | Memory, budget: int) -> list[Replay]:
+async def replay_all(
+    runs: Sequence[Recording], policy: Policy | Memory, budget: int
+) -> list[Replay]:
     return [
         await replay(
             run.messages,
@@ -100,7 +102,9 @@ async def replay_all(runs: Sequence[Recording], policy: Policy | Memory, budget:
     ]
 
 
-def compare(corpus: str, recordings: Sequence[Recording], budget: int, embedder: Embedder | None = None) -> Comparison | None:
+def compare(
+    corpus: str, recordings: Sequence[Recording], budget: int, embedder: Embedder | None = None
+) -> Comparison | None:
     """Replay the runs that outgrow `budget`. It gives None if there are none."""
     runs = [run for run in recordings if run.outgrows(budget)]
     if not runs:

@@ -200,7 +200,16 @@ class Conversation:
         return Conversation(messages, view=view, vectors=vectors_of(messages, self.vectors))
 
     def compacted_as(self, earlier: "Conversation") -> "Conversation":
-        """With the compaction of a copy that this log grew from, if that one has got further."""
+        """With the compaction of a copy that this log grew from, if that one has got further.
+
+        It also takes the vectors that the copy has gained.
+        """
+        merged, start = self._with_compaction_of(earlier), earlier.messages
+        if not earlier.vectors or self.messages[: len(start)] != start[:]:
+            return merged  # After `redact` or `forget`, they would bring back what was dropped.
+        return evolve(merged, vectors=joined(self.vectors, earlier.vectors))
+
+    def _with_compaction_of(self, earlier: "Conversation") -> "Conversation":
         ours, theirs = self.view.layout, earlier.view.layout
         if theirs.cut <= ours.cut or theirs.forgotten != ours.forgotten:
             return self.withholding_as(earlier)

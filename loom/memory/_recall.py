@@ -14,8 +14,8 @@ from loom.memory._conversation import Conversation
 from loom.memory._ledger import reference
 from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
 from loom.memory._recalled_files import RecalledFiles, recalled_files
-from loom.memory._window import has_files
 from loom.memory._search import Match, search_words
+from loom.memory._window import has_files
 from loom.message import (
     Assistant,
     Block,
