@@ -36,7 +36,7 @@ def not_run(call: ToolCall, reason: str) -> ToolResult:
 
 def runs_alone(tool: Tool) -> bool:
     """Whether a call to `tool` waits for the calls before it, and holds up those after it."""
-    return tool.changes_things or tool.approval
+    return not tool.repeatable or tool.approval
 
 
 def next_batch(calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[ToolCall]:

@@ -15,9 +15,9 @@ from loom.agent._calls import (
     waiting_calls,
 )
 from loom.agent._errors import MaxIterationsError
+from loom.agent._recall import RECALL, RecallSource
 from loom.agent._scopes import Scope
 from loom.agent._state import AgentState
-from loom.agent._tools import RECALL, RecallSource
 from loom.agent._workspace import Workspace
 from loom.codec import JsonObject
 from loom.errors import ConfigError

@@ -6,9 +6,9 @@ from typing import cast, get_args
 
 from loom import tracing
 from loom.agent._loop import Loop, Settings
+from loom.agent._recall import RECALL
 from loom.agent._scopes import ContextScope, Scope
 from loom.agent._state import AgentState, StateT
-from loom.agent._tools import RECALL
 from loom.errors import ConfigError
 from loom.graph import END, START, Builder, Checkpointer, Command, Graph
 from loom.llm import Model

@@ -10,6 +10,9 @@ from loom.memory._summary import Summary
 from loom.message import Message
 from loom.message.history import instructions_end, unit_end
 
+DERIVED = {"loom_conflicts": False}
+"""Marks a field that `fit` works out, on which parallel branches may differ without a conflict."""
+
 Reason: TypeAlias = Literal["room", "suspect", "refused"]
 """Why a file is withheld: to make room, as one of several that may be bad, or as the bad one."""
 
@@ -80,26 +83,26 @@ class Layout:
     """
 
     facts: Mapping[str, str] = field(factory=dict, hash=False)
-    fact_sources: tuple[tuple[str, int], ...] = ()
-    instructions: str | None = None
-    opening: int = 0
-    cut: int = 0
-    kept: tuple[int, ...] = ()
-    clipped: tuple[tuple[int, Message], ...] = ()
-    brought_back: tuple[tuple[int, str], ...] = ()
-    shown: str = ""
-    summary_shown: str | None = None
-    held_back: str | None = None
-    summary: Summary | None = None
-    summarized: int = 0
-    changed: int = 0
+    fact_sources: tuple[tuple[str, int], ...] = field(default=(), metadata=DERIVED)
+    instructions: str | None = field(default=None, metadata=DERIVED)
+    opening: int = field(default=0, metadata=DERIVED)
+    cut: int = field(default=0, metadata=DERIVED)
+    kept: tuple[int, ...] = field(default=(), metadata=DERIVED)
+    clipped: tuple[tuple[int, Message], ...] = field(default=(), metadata=DERIVED)
+    brought_back: tuple[tuple[int, str], ...] = field(default=(), metadata=DERIVED)
+    shown: str = field(default="", metadata=DERIVED)
+    summary_shown: str | None = field(default=None, metadata=DERIVED)
+    held_back: str | None = field(default=None, metadata=DERIVED)
+    summary: Summary | None = field(default=None, metadata=DERIVED)
+    summarized: int = field(default=0, metadata=DERIVED)
+    changed: int = field(default=0, metadata=DERIVED)
     unpinned: tuple[int, ...] = ()
     numbers: tuple[int, ...] = ()
     forgotten: int = 0
-    withheld: tuple[Withheld, ...] = ()
-    byte_limit: int | None = None
-    trial: Trial | None = None
-    digest: Json = field(default=None, hash=False, repr=False)
+    withheld: tuple[Withheld, ...] = field(default=(), metadata=DERIVED)
+    byte_limit: int | None = field(default=None, metadata=DERIVED)
+    trial: Trial | None = field(default=None, metadata=DERIVED)
+    digest: Json = field(default=None, hash=False, repr=False, metadata=DERIVED)
 
     def number(self, position: int) -> int:
         """The number of the message at `position`."""
@@ -181,7 +184,7 @@ class View:
     """A conversation's whole state but for its log, for those who store the messages elsewhere."""
 
     layout: Layout = Layout()
-    last_fit: LastFit | None = None
+    last_fit: LastFit | None = field(default=None, metadata=DERIVED)
 
     def __repr__(self) -> str:
         return f"<View from position {self.layout.cut}>"

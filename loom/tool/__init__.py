@@ -3,9 +3,11 @@
 from loom.tool._errors import McpError, ToolError
 from loom.tool._function import FunctionTool, tool
 from loom.tool._mcp import HttpServer, McpTool, StdioServer, mcp_tools
-from loom.tool._tool import Tool, ToolContext
+from loom.tool._tool import Briefing, Tool, ToolContext
+from loom.tool._typed import TypedArguments
 
 __all__ = [
+    "Briefing",
     "FunctionTool",
     "HttpServer",
     "McpError",
@@ -14,6 +16,7 @@ __all__ = [
     "Tool",
     "ToolContext",
     "ToolError",
+    "TypedArguments",
     "mcp_tools",
     "tool",
 ]

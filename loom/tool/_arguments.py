@@ -5,7 +5,7 @@ This imports pydantic, which is slow to load, so it is imported when the first t
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, reduce
 from inspect import Parameter
 from operator import or_
@@ -84,25 +84,27 @@ class Arguments:
             # Through JSON, so that the function gets values of its own and cannot edit the log.
             values = self._validate(call.args_json)
         except ValidationError as error:
-            raise ToolError(self._explain(error)) from None
+            raise ToolError(explain(error, self._name, self._names)) from None
         for name in self._injected:
             values[name] = context
         return [values.pop(name) for name in self._positional], values
 
-    def _explain(self, error: ValidationError) -> str:
-        lines = [f"{self._name} did not run, because its arguments are invalid:"]
-        for problem in error.errors()[:_MAX_PROBLEMS]:
-            place = ".".join(map(str, problem["loc"]))[:100] or "arguments"
-            reason = _PLAINER.get(problem["type"], problem["msg"])
-            if isinstance(given := problem["input"], str):
-                reason += f" (got {brief(given)})"
-            elif isinstance(given, int | float | None):
-                reason += f" (got {compact_json(given)})"
-            lines.append(f"- {place}: {reason}")
-        if error.error_count() > _MAX_PROBLEMS:
-            lines.append(f"- and {error.error_count() - _MAX_PROBLEMS} more")
-        lines.append(f"Correct them and call it again. It takes: {', '.join(self._names) or '{}'}")
-        return "\n".join(lines)
+
+def explain(error: ValidationError, tool: str, names: Iterable[str]) -> str:
+    """Tell the model what is wrong with its arguments to `tool`, which takes `names`."""
+    lines = [f"{tool} did not run, because its arguments are invalid:"]
+    for problem in error.errors()[:_MAX_PROBLEMS]:
+        place = ".".join(map(str, problem["loc"]))[:100] or "arguments"
+        reason = _PLAINER.get(problem["type"], problem["msg"])
+        if isinstance(given := problem["input"], str):
+            reason += f" (got {brief(given)})"
+        elif isinstance(given, int | float | None):
+            reason += f" (got {compact_json(given)})"
+        lines.append(f"- {place}: {reason}")
+    if error.error_count() > _MAX_PROBLEMS:
+        lines.append(f"- and {error.error_count() - _MAX_PROBLEMS} more")
+    lines.append(f"Correct them and call it again. It takes: {', '.join(names) or '{}'}")
+    return "\n".join(lines)
 
 
 def _parameters(function: Callable[..., object], name: str) -> list[Parameter]:
@@ -138,7 +140,8 @@ def _parameters(function: Callable[..., object], name: str) -> list[Parameter]:
 def _is_context(hint: Any) -> bool:
     if get_origin(hint) is Annotated:
         hint = hint.__origin__
-    return hint in (ToolContext, ToolContext | None)
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return [get_origin(m) or m for m in members if m is not type(None)] == [ToolContext]
 
 
 def _for_pydantic(hint: Any, converted: dict[type, Any]) -> Any:

@@ -6,15 +6,20 @@ from functools import partial
 from typing import Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import anyio
+import anyio.lowlevel
 from attrs import field, frozen
 
 from loom.errors import ConfigError
-from loom.message import ToolCall
+from loom.message import ToolCall, ToolResult
 from loom.tool._tool import Tool, ToolContext
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
+
+# Plain functions have threads of their own, so that slow ones never hold up a compaction.
+_MAX_THREADS = 64
+_free_threads = anyio.lowlevel.RunVar[anyio.Semaphore]("loom_tool_threads")
 
 
 @frozen(kw_only=True, slots=False)
@@ -22,6 +27,17 @@ class FunctionTool(Tool, Generic[P, R_co]):
     """A tool made from a function. Calling it calls the function, with the function's types."""
 
     function: Callable[P, R_co] = field(repr=False)
+    in_thread: bool = field(default=False, repr=False)
+
+    async def run(self, call: ToolCall, context: ToolContext) -> ToolResult:
+        """Run one call as `Tool.run` does. Waiting for a thread does not use up the timeout."""
+        if not self.in_thread:
+            return await super().run(call, context)
+        if (free_threads := _free_threads.get(None)) is None:
+            free_threads = anyio.Semaphore(_MAX_THREADS)
+            _free_threads.set(free_threads)
+        async with free_threads:
+            return await super().run(call, context)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
         """Call the function itself, with no validation, timeout or approval."""
@@ -104,7 +120,9 @@ def tool(
             else:
                 # In a list, as trio refuses the coroutine that a decorated async function returns.
                 [value] = await anyio.to_thread.run_sync(
-                    lambda: [target(*args, **kwargs)], abandon_on_cancel=True
+                    lambda: [target(*args, **kwargs)],
+                    abandon_on_cancel=True,
+                    limiter=anyio.CapacityLimiter(1),  # `FunctionTool.run` has done the waiting.
                 )
             return await value if inspect.isawaitable(value) else value
 
@@ -117,7 +135,9 @@ def tool(
             approval=approval,
             timeout=timeout,
             handler=handle,
+            validate=lambda call: arguments.bind(call, ToolContext(call.id)),
             function=function,
+            in_thread=not is_async,
         )
         # As `functools.wraps` would, so that `help` and `inspect` describe the function.
         vars(made).update(__name__=tool_name, __doc__=source.__doc__, __wrapped__=function)

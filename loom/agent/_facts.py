@@ -1,14 +1,9 @@
-"""The tools that come with the agent: recall, and long-term facts."""
+"""The tools with which a model keeps facts from one thread to the next."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from attrs import frozen
-
-from loom.agent._scopes import Scope
-from loom.memory import RECALL_DESCRIPTION, Conversation, recall_blocks
-from loom.message import Block, ToolCall
 from loom.tool import Tool, ToolContext, ToolError, tool
 
 if TYPE_CHECKING:
@@ -16,40 +11,6 @@ if TYPE_CHECKING:
 
 _MAX_FACTS_SHOWN = 50
 _MAX_FACT_LENGTH = 2000
-_MAX_PAGE_TOKENS = 4000
-
-
-@frozen
-class RecallSource:
-    """What `recall` may search. The loop passes it to that tool as `ToolContext.state`."""
-
-    scope: Scope
-    conversation: Conversation
-
-
-async def _recall(call: ToolCall, context: ToolContext) -> tuple[Block, ...]:
-    source = context.state
-    assert isinstance(source, RecallSource)
-    query, page = call.args.get("query"), str(call.args.get("page") or 1)
-    if not isinstance(query, str) or not page.isdecimal():
-        raise ToolError("recall takes a query, which is a string, and a page, which is a number.")
-    memory, conversation = source.scope.memory, source.conversation
-    room = memory.budget - source.scope.least(conversation)
-    tokens = min(room // 4, _MAX_PAGE_TOKENS)
-    return await recall_blocks(memory, conversation, query, int(page), tokens=tokens)
-
-
-RECALL = Tool(
-    "recall",
-    RECALL_DESCRIPTION,
-    {
-        "type": "object",
-        "properties": {"query": {"type": "string"}, "page": {"type": "integer"}},
-        "required": ["query"],
-    },
-    read_only=True,
-    handler=_recall,
-)
 
 
 def fact_tools(
