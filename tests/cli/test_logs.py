@@ -327,6 +327,14 @@ def test_a_lost_result_is_a_problem_unless_the_call_may_be_running(loom, save, r
     thanks = claude("d", "p", "Thanks.") if records is CLAUDE else said("user", "Thanks.")
     ran = loom("check", save(lines([*records[:result], thanks, *records[result + 1 :]])))
     assert ran.code == 1 and "'c1' to 'find' has no result" in ran.out
+    assert loom("check", save(lines([*records[:result], *records[result + 1 :]]))).code == 1
+
+
+def test_a_message_of_an_unknown_kind_is_not_taken_for_bookkeeping(loom, save):
+    ran = loom("check", save(lines([*CLAUDE, claude("f", "e", "Hi", type="human")])))
+    assert ran.code == 2 and "line 8: a message has the unknown type" in ran.err
+    odd = codex(type="message", role="user", content=[{"text": "Hi"}])
+    assert loom("check", save(lines([*CODEX, odd]))).code == 2
 
 
 def langchain_dumps():

@@ -102,9 +102,12 @@ def _message(data: Wire) -> Wire | None:
     if isinstance(attachment, dict) and attachment.get("type") == "queued_command":
         # The user typed this while the model was at work.
         return {"role": "user", "content": attachment.get("prompt") or ""}
+    message = data.get("message")
     if data["type"] not in _ROLES:
+        if isinstance(message, dict) and message.get("role") in _ROLES:
+            raise WireFormatError(f"a message has the unknown type {describe(data['type'])}")
         return None
-    if not isinstance(message := data.get("message"), dict):
+    if not isinstance(message, dict):
         raise WireFormatError(f"`message` should be an object, but is {describe(message)}")
     if data.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
         return None

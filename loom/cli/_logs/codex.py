@@ -8,8 +8,9 @@ from attrs import define, field, frozen
 
 from loom.cli._errors import CommandError
 from loom.cli._files import TopLevelValue
-from loom.cli._formats import describe, parts_of
+from loom.cli._formats import Format, describe, parts_of
 from loom.cli._logs.log import Entry, Log, LogFormat, Reading, objects, reading_at
+from loom.cli._strangers import why_foreign
 from loom.cli._terminal import counted
 from loom.message import WireFormatError, from_openai_responses
 from loom.wire import Wire
@@ -47,6 +48,8 @@ class _Session:
 
     def add(self, line: int, kind: object, payload: Wire) -> None:
         if kind == "response_item" and payload.get("type") not in _NEVER_SENT:
+            if payload.get("role") and (reason := why_foreign(payload, Format.RESPONSES)):
+                raise WireFormatError(reason)
             self.items.append(_Item(line, _as_responses_item(payload)))
         elif kind == "compacted" and self.items:
             self.compactions += 1

@@ -107,7 +107,7 @@ def read(name: str, values: Sequence[TopLevelValue]) -> Reading:
     for index, data in enumerate(found):
         with reading_at(f"{name}: span {index}"):
             attributes = _attributes(data)
-            if attributes.get(_OPERATION) in _MODEL_CALLS and _INPUT in attributes:
+            if attributes.get(_OPERATION) in _MODEL_CALLS and attributes.get(_INPUT):
                 spans.append(_span(f"span {index}", data, attributes))
             elif _OPERATION in attributes and attributes[_OPERATION] in _MODEL_CALLS:
                 unrecorded += 1
