@@ -42,6 +42,9 @@ def replay(
         str | None, Option(help="Count with this tiktoken encoding, such as o200k_base.")
     ] = None,
     format: WireFormat = None,
+    ledger_last: Annotated[
+        bool, Option("--ledger-last", help="Include that policy on long conversations too.")
+    ] = False,
     model: Annotated[
         str | None,
         Option(metavar="PROVIDER:NAME", help="Also ask this model for its next step."),
@@ -64,6 +67,7 @@ def replay(
         encoding=encoding,
         as_json=as_json,
         html=html,
+        ledger_last=ledger_last,
         model=None if model is None else ModelOptions(model, samples, max_tokens, yes),
     )
 

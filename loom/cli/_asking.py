@@ -8,7 +8,7 @@ import anyio
 from attrs import evolve, frozen
 
 from loom.cli._errors import CommandError
-from loom.cli._report import NAMES, Answers
+from loom.cli._report import Answers
 from loom.cli._terminal import confirm, counted, printable, progress_bar
 from loom.codec import Json, JsonObject
 from loom.llm import AuthenticationError, ModelError, QuotaError, TransportError, connect
@@ -66,23 +66,27 @@ class Examiner:
         self._counter = counter
         self._signatures = signatures(m for recording in recordings for m in recording.messages)
 
-    def examine(self, budgets: Sequence[int]) -> dict[int, Answers]:
+    def examine(self, budgets: Sequence[int], policies: Sequence[Policy]) -> dict[int, Answers]:
         """Say what will be sent, ask the user, and then ask the model at each budget."""
-        questions = anyio.run(self._questions, budgets)
+        questions = anyio.run(self._questions, budgets, policies)
         if questions:
             self._get_consent(questions)
         outcomes = anyio.run(self._ask_all, questions)
-        answers = {b: Answers(self._options.name, {p: Counter() for p in NAMES}) for b in budgets}
+        answers = {
+            b: Answers(self._options.name, {p: Counter() for p in policies}) for b in budgets
+        }
         for question, outcome in zip(questions, outcomes, strict=True):
             answers[question.budget].outcomes[question.policy][outcome] += 1
         return answers
 
-    async def _questions(self, budgets: Sequence[int]) -> list[_Question]:
+    async def _questions(
+        self, budgets: Sequence[int], policies: Sequence[Policy]
+    ) -> list[_Question]:
         questions = []
         for budget in budgets:
             cases = await sample_cases(
                 self._recordings,
-                NAMES,
+                policies,
                 budget=budget,
                 count=self._options.samples,
                 token_counter=self._counter,

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
-from loom.cli._report import NAMES, Comparison, Report, requests_of, totals
+from loom.cli._report import Comparison, Report, policies_of, requests_of, totals
 from loom.replay import Policy
 
 COLOURS = {
@@ -29,7 +29,7 @@ _TOKENS = EngFormatter(sep="")
 def window_sizes(comparisons: Sequence[Comparison], budget: int) -> str:
     """The size of each request under each policy, with Memory's compactions."""
     figure, axes = _chart("Window size, in tokens", "Request")
-    for policy in NAMES:
+    for policy in policies_of(comparisons):
         sizes = [request.tokens for request in requests_of(comparisons, policy)]
         _plot_by_request(axes, policy, sizes, 1.2 if len(sizes) < 300 else 0.4)
     memory = enumerate(requests_of(comparisons, Policy.MEMORY), start=1)
@@ -44,7 +44,7 @@ def window_sizes(comparisons: Sequence[Comparison], budget: int) -> str:
 def running_cost(comparisons: Sequence[Comparison]) -> str:
     """The bill so far at each request, under each policy."""
     figure, axes = _chart("Running cost, in billed tokens", "Request")
-    for policy in NAMES:
+    for policy in policies_of(comparisons):
         bills = accumulate(request.billed for request in requests_of(comparisons, policy))
         _plot_by_request(axes, policy, list(bills), 1.5)
     axes.set_ylim(bottom=0)
@@ -54,7 +54,7 @@ def running_cost(comparisons: Sequence[Comparison]) -> str:
 def bill_against_loss(reports: Sequence[Report]) -> str:
     """A line for each policy, with a point for each budget. Nearer the origin is better."""
     figure, axes = _chart("Unusable identifiers", "Tokens billed, on a log scale", height=4.2)
-    for policy in NAMES:
+    for policy in policies_of(reports[0].comparisons):
         sums = {report.budget: totals(report.comparisons, policy) for report in reports}
         points = {b: (s["tokens_billed"], s["unusable_identifiers"]) for b, s in sums.items()}
         # Large budgets end on the point for sending everything, which must still show.

@@ -10,6 +10,7 @@ from loom.cli._report import (
     NAMES,
     Comparison,
     Report,
+    policies_of,
     requests_of,
     table,
     totals,
@@ -63,7 +64,7 @@ def page(reports: Sequence[Report]) -> str:
     parts = [_HEAD]
     if len(reports) > 1:
         chart = {"The bill against unusable identifiers": bill_against_loss(reports)}
-        parts += [_CHOOSING, _figure(chart)]
+        parts += [_CHOOSING, _figure(chart, policies_of(reports[0].comparisons))]
     for report in reports:
         parts += _summary(report)
         parts += _conversations(report, charts=_MAX_CHARTS // len(reports))
@@ -122,13 +123,13 @@ def _request_charts(comparisons: Sequence[Comparison], budget: int) -> str:
         "Window size per request": window_sizes(comparisons, budget),
         "Running cost per request": running_cost(comparisons),
     }
-    return _figure(charts, "▲ Compaction", "- - Budget")
+    return _figure(charts, policies_of(comparisons), "▲ Compaction", "- - Budget")
 
 
-def _figure(charts: dict[str, str], *marks: str) -> str:
+def _figure(charts: dict[str, str], policies: Sequence[Policy], *marks: str) -> str:
     """Charts by their descriptions, and a key to the policies and to any other `marks`."""
     drawn = "".join(f'<div role="img" aria-label="{k}">{svg}</div>' for k, svg in charts.items())
-    colours = [f'<b style="color: {COLOURS[p]}">■</b> {name}' for p, name in NAMES.items()]
+    colours = [f'<b style="color: {COLOURS[p]}">■</b> {NAMES[p]}' for p in policies]
     key = "".join(f"<span>{entry}</span>" for entry in (*colours, *marks))
     return f'<div class="charts">{drawn}</div><p class="key">{key}</p>'
 

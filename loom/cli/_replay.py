@@ -16,7 +16,10 @@ from loom.cli._terminal import counted, print_json, print_table, printable, prog
 from loom.cli._transcripts import read_transcripts
 from loom.errors import MissingExtraError
 from loom.message import ApproximateCounter, Assistant, TiktokenCounter, TokenCounter
-from loom.replay import Prices, Recording, replay
+from loom.replay import Policy, Prices, Recording, replay
+
+# Ledger last writes a whole digest for each request, which takes minutes on a long conversation.
+_MOST_REQUESTS_FOR_LEDGER_LAST = 300
 
 
 def run(
@@ -29,6 +32,7 @@ def run(
     as_json: bool,
     html: str | None,
     model: ModelOptions | None,
+    ledger_last: bool,
 ) -> None:
     """Replay the file's conversations, print the result, and write the page if `html` is given."""
     if not (math.isfinite(prices.cached) and math.isfinite(prices.new)):
@@ -45,10 +49,11 @@ def run(
     recordings = _read_recordings(file, format)
     examiner = Examiner(model, recordings, counter) if model else None
     budgets = sorted(set(budgets))
-    compared = anyio.run(_replay_all, recordings, budgets, prices, counter)
+    policies = _policies(recordings, ledger_last=ledger_last)
+    compared = anyio.run(_replay_all, recordings, budgets, policies, prices, counter)
     reports = [Report(b, prices, encoding or "estimated", compared[b]) for b in budgets]
     if examiner:
-        answers = examiner.examine(budgets)
+        answers = examiner.examine(budgets, policies)
         reports = [evolve(report, answers=answers[report.budget]) for report in reports]
     if as_json:
         each = [report.to_json() for report in reports]
@@ -81,17 +86,32 @@ def _count_requests(recording: Recording) -> int:
     return sum(type(message) is Assistant for message in recording.messages[1:])
 
 
+def _policies(recordings: Sequence[Recording], *, ledger_last: bool) -> list[Policy]:
+    if ledger_last or max(map(_count_requests, recordings)) <= _MOST_REQUESTS_FOR_LEDGER_LAST:
+        return list(NAMES)
+    print(
+        "note: Ledger last is left out, because it is slow on conversations of more than "
+        f"{_MOST_REQUESTS_FOR_LEDGER_LAST} requests. To include it, pass --ledger-last.",
+        file=sys.stderr,
+    )
+    return [policy for policy in NAMES if policy is not Policy.LEDGER_LAST]
+
+
 async def _replay_all(
-    recordings: Sequence[Recording], budgets: Sequence[int], prices: Prices, counter: TokenCounter
+    recordings: Sequence[Recording],
+    budgets: Sequence[int],
+    policies: Sequence[Policy],
+    prices: Prices,
+    counter: TokenCounter,
 ) -> dict[int, list[Comparison]]:
     compared: dict[int, list[Comparison]] = {budget: [] for budget in budgets}
     with progress_bar() as bar:
-        total = sum(map(_count_requests, recordings)) * len(NAMES) * len(budgets)
+        total = sum(map(_count_requests, recordings)) * len(policies) * len(budgets)
         task = bar.add_task("Replaying", total=total)
         for budget in budgets:
             for recording in recordings:
                 replays = {}
-                for policy in NAMES:
+                for policy in policies:
                     replays[policy] = await replay(
                         recording.messages,
                         policy,

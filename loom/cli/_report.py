@@ -32,7 +32,7 @@ ANSWER_HEADER = ("Policy", "Same call", "Looked up", "Other call", "No call", "F
 
 @frozen
 class Comparison:
-    """One conversation, replayed under every policy."""
+    """One conversation, replayed under each policy."""
 
     name: str
     replays: Mapping[Policy, Replay]
@@ -60,9 +60,9 @@ class Answers:
     def table(self) -> list[list[str]]:
         """The rows that go under `ANSWER_HEADER`."""
         rows = []
-        for policy, name in NAMES.items():
-            right, *others = (self.outcomes[policy][outcome] for outcome in (*Outcome, None))
-            rows.append([name, f"{right} of {self.cases}", *map(str, others)])
+        for policy, counts in self.outcomes.items():
+            right, *others = (counts[outcome] for outcome in (*Outcome, None))
+            rows.append([NAMES[policy], f"{right} of {self.cases}", *map(str, others)])
         return rows
 
     def to_json(self) -> JsonObject:
@@ -108,6 +108,11 @@ class Report:
         }
 
 
+def policies_of(comparisons: Sequence[Comparison]) -> list[Policy]:
+    """The policies that were replayed, in the order of the table."""
+    return list(comparisons[0].replays)
+
+
 def requests_of(comparisons: Iterable[Comparison], policy: Policy) -> list[Request]:
     """Every request that `policy` made, over all the conversations."""
     return [
@@ -133,24 +138,25 @@ def totals(comparisons: Iterable[Comparison], policy: Policy) -> dict[str, int]:
 
 
 def _by_policy(comparisons: Sequence[Comparison]) -> JsonObject:
-    return {policy.value: totals(comparisons, policy) for policy in NAMES}
+    return {policy.value: totals(comparisons, policy) for policy in policies_of(comparisons)}
 
 
 def table(comparisons: Sequence[Comparison]) -> list[list[str]]:
     """The rows that go under `HEADER`."""
     rows = []
-    for policy, name in NAMES.items():
+    for policy in policies_of(comparisons):
         cell = {key: f"{value:,}" for key, value in totals(comparisons, policy).items()}
         missing = f"{cell['missing_identifiers']} of {cell['needed_identifiers']}"
         lost = missing, cell["unusable_identifiers"]
         faults = cell["invalid_windows"], cell["over_budget"], cell["refused"]
-        rows.append([name, cell["tokens_sent"], cell["tokens_billed"], *lost, *faults])
+        rows.append([NAMES[policy], cell["tokens_sent"], cell["tokens_billed"], *lost, *faults])
     return rows
 
 
 def verdict(comparisons: Sequence[Comparison]) -> str:
     """Memory against the best of the other policies that keep to the budget, on each measure."""
-    by_request = list(zip(*(requests_of(comparisons, policy) for policy in NAMES), strict=True))
+    policies = policies_of(comparisons)
+    by_request = list(zip(*(requests_of(comparisons, policy) for policy in policies), strict=True))
     # A refused request is not billed, which would pass for a saving.
     sent = [row for row in by_request if not any(request.refused for request in row)]
     refusals = (
@@ -162,7 +168,7 @@ def verdict(comparisons: Sequence[Comparison]) -> str:
             return refusals
         return "Every request fits the budget as it is, so nothing had to leave the window."
     others = {
-        p: Replay(p, column) for p, column in zip(NAMES, zip(*sent, strict=True), strict=True)
+        p: Replay(p, column) for p, column in zip(policies, zip(*sent, strict=True), strict=True)
     }
     memory, everything = others.pop(Policy.MEMORY), others.pop(Policy.EVERYTHING)
     cheapest = min(others, key=lambda policy: others[policy].billed)

@@ -79,6 +79,15 @@ def test_each_of_several_budgets_gives_its_own_figures_and_the_page_plots_them(l
     assert all(f">{label}<" in plot for label in ("Unusable identifiers", "1.5k", "3k"))
 
 
+def test_ledger_last_is_left_out_of_long_conversations_unless_asked_for(loom, save, monkeypatch):
+    monkeypatch.setattr("loom.cli._replay._MOST_REQUESTS_FOR_LEDGER_LAST", 21)
+    path = save(to_openai(history()))
+    ran = loom("replay", path, "--budget=1500", "--budget=2000", "--html=page.html")
+    assert ran.code == 0 and "--ledger-last" in ran.err
+    assert "Ledger last" not in ran.out + Path("page.html").read_text("utf-8")
+    assert "ledger last" in policies(loom, path, "--ledger-last")
+
+
 def test_every_format_gives_the_same_figures(loom, save):
     writers = (to_openai, to_openai_responses, to_anthropic, to_gemini)
     first, *others = [policies(loom, save(write(history()))) for write in writers]
