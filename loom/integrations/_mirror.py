@@ -6,7 +6,7 @@ messages that it was made from still holds.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from threading import Lock
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from cachetools import LRUCache
 from loom.codec import JsonObject
 from loom.errors import ConfigError, LoomError
 from loom.integrations._record import Compaction, chained_hash, read_record, write_record
+from loom.integrations._vectors import with_vectors, write_vectors
 from loom.memory import Conversation, Memory, Tools, View, recall_blocks
 from loom.message import Assistant, Block, Message
 
@@ -48,6 +49,7 @@ class _Thread:
         conversation: The converted messages, each with its position as its id.
         compaction: The newest compaction, if there has been one.
         searched: For how many of the hashes a compaction has been looked for.
+        vectors: The conversation's vectors, as a host stores them.
     """
 
     states: Sequence[object] = ()
@@ -55,6 +57,7 @@ class _Thread:
     conversation: Conversation = field(factory=Conversation)
     compaction: Compaction | None = None
     searched: int = 0
+    vectors: frozenset[str] = frozenset()
 
     def fitted_as(self, fitted: Conversation) -> "_Thread":
         """This thread with the view that Memory has given it."""
@@ -75,6 +78,7 @@ class Fitted:
         tools: The request's tools.
         instructions: The request's instructions.
         is_stored: Whether the host already holds the newest compaction.
+        new_vectors: The vectors that the host has yet to add to those that it stores.
     """
 
     key: Hashable
@@ -82,6 +86,7 @@ class Fitted:
     tools: Tools
     instructions: str | None
     is_stored: bool
+    new_vectors: Sequence[str]
 
     def window(self) -> list[Shown]:
         """The window without the instructions, which the host sends itself."""
@@ -133,16 +138,28 @@ class Mirror(Generic[Entry]):
         *,
         tools: Tools,
         instructions: str | None,
+        vectors: Collection[str] | None,
     ) -> Fitted:
-        """Fit the history. `record` is the last `Fitted.record()` that the host stored, if any."""
+        """Fit the history.
+
+        Args:
+            record: The last `Fitted.record()` that the host stored, if any.
+            vectors: All the `Fitted.new_vectors` that the host stored, or None if it is known to
+                have stored every one that this mirror has seen.
+        """
         stored = record if isinstance(record, Mapping) else {}
         thread = self._with_newest_compaction(await self._follow(key, entries), stored)
-        conversation = await self._caught_up(thread.conversation, tools, instructions)
-        conversation = await self._memory.fit(conversation, tools=tools, instructions=instructions)
-        thread = thread.fitted_as(conversation)
+        held = thread.vectors if vectors is None else frozenset(vectors)
+        given = await self._caught_up(thread.conversation, tools, instructions)
+        if unread := held - thread.vectors:
+            given = await to_thread.run_sync(with_vectors, given, sorted(unread))
+        conversation = await self._memory.fit(given, tools=tools, instructions=instructions)
+        added = conversation.vectors[len(given.vectors) :]
+        written = await to_thread.run_sync(write_vectors, added) if added else []
+        thread = evolve(thread.fitted_as(conversation), vectors=thread.vectors.union(held, written))
         compaction = thread.compaction
         is_stored = compaction is not None and compaction.history == stored.get("history")
-        fitted = Fitted(key, thread, tools, instructions, is_stored)
+        fitted = Fitted(key, thread, tools, instructions, is_stored, sorted(thread.vectors - held))
         self.keep(fitted)
         return fitted
 
@@ -188,6 +205,7 @@ class Mirror(Generic[Entry]):
             known = self._threads.get(key) or _Thread()
         same = _same_start(known.states, [*map(self._state_of, entries)])
         if same < len(known.states):
+            # The vectors are not kept, since they may be those of another user's history.
             start = Conversation(known.conversation.messages[:same])
             known = _Thread(known.states[:same], known.hashes[:same], start)
         if len(entries) - same > _QUICK_ENTRIES:
@@ -218,7 +236,7 @@ class Mirror(Generic[Entry]):
                 if view is None and history == stored.get("history"):
                     view = read_record(stored)
                 if view is not None:
-                    restored = Conversation(thread.conversation.messages, view=view)
+                    restored = evolve(thread.conversation, view=view)
                     return evolve(
                         thread, conversation=restored, compaction=Compaction(history, view)
                     )
@@ -255,7 +273,7 @@ class Mirror(Generic[Entry]):
             empty = await self._memory.fit(Conversation(), tools=tools, instructions=instructions)
             last_fit = empty.view.last_fit
         last_fit = last_fit and evolve(last_fit, length=position, tokens=tokens)
-        return Conversation(log, view=evolve(view, last_fit=last_fit))
+        return evolve(conversation, view=evolve(view, last_fit=last_fit))
 
 
 def _same_start(old: Sequence[object], new: list[object]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from threading import Lock
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Annotated, Any, NotRequired, TypeVar, cast
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from cachetools import LRUCache, cached
@@ -26,6 +26,7 @@ try:
     from langchain_core.messages import AIMessage, AnyMessage, BaseMessage
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langgraph.channels import DeltaChannel
     from langgraph.types import Command
 except ImportError as error:
     raise MissingExtraError("The LangChain adapter", "langchain") from error
@@ -42,6 +43,7 @@ from loom.integrations._mirror import Fitted, Mirror, Shown
 from loom.integrations._recalled_files import with_files_after_results
 from loom.integrations._record import RECORD_KEY
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
+from loom.integrations._vectors import VECTORS_KEY
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import Thinking, ToolSpec, User
 from loom.stream import writing_to
@@ -55,6 +57,15 @@ _Reply = ModelResponse[Any] | ExtendedModelResponse[Any]
 
 class _MemoryState(AgentState[Any]):
     loom_memory: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
+
+
+def _appended(vectors: list[str], updates: Sequence[list[str]]) -> list[str]:
+    return [*vectors, *(vector for update in updates for vector in update)]
+
+
+class _EmbeddingState(_MemoryState):
+    # A checkpoint holds only the additions to a DeltaChannel, but the whole of any other key.
+    loom_vectors: NotRequired[Annotated[list[str], PrivateStateAttr, DeltaChannel(_appended)]]
 
 
 class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
@@ -76,6 +87,8 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
     ) -> None:
         self._mirror: Mirror[BaseMessage] = Mirror(memory, read_message, vars)
         self._read_only = {*read_only, *(["recall"] if recall else [])}
+        if memory.embedder is not None:
+            self.state_schema = _EmbeddingState
         self.tools = [self._recall_tool()] if recall else []
 
     def wrap_model_call(
@@ -107,11 +120,11 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
                 fitted = recovered
 
     def _accepted(self, response: ModelResponse[Any], fitted: Fitted) -> _Reply:
-        """The response, with an update that stores the compaction if there is a new one."""
+        """The response, with an update that stores any new compaction and vectors."""
         self._mirror.keep(fitted)
-        if (record := fitted.record()) is None:
-            return response
-        return ExtendedModelResponse(response, Command(update={RECORD_KEY: record}))
+        stored = {RECORD_KEY: fitted.record(), VECTORS_KEY: fitted.new_vectors}
+        update = {key: value for key, value in stored.items() if value}
+        return ExtendedModelResponse(response, Command(update=update)) if update else response
 
     async def _fit(self, request: ModelRequest[Any]) -> Fitted:
         return await self._mirror.fit(
@@ -120,6 +133,7 @@ class MemoryMiddleware(AgentMiddleware[_MemoryState, Any, Any]):
             request.state.get(RECORD_KEY),
             tools=[*map(self._spec, request.tools), *_output_schemas(request)],
             instructions=request.system_prompt and str(request.system_prompt),
+            vectors=cast(list[str], request.state.get(VECTORS_KEY, [])),
         )
 
     def _spec(self, tool: BaseTool | dict[str, Any]) -> ToolSpec | JsonObject:

@@ -1,11 +1,9 @@
 """Memory for the OpenAI Agents SDK."""
 
-import json
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
-from hashlib import sha256
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Generic, cast
+from typing import Any, Generic, cast
 
 from attrs import define
 from cachetools import LRUCache, cached
@@ -36,15 +34,13 @@ except ImportError as error:
 
 from loom.integrations._mirror import Fitted, Mirror
 from loom.integrations._openai_agents_items import RESULTS, group_items, read_entry, write_window
+from loom.integrations._openai_agents_store import ThreadStore
 from loom.integrations._recalled_files import with_files_after_results
-from loom.integrations._record import RECORD_KEY, write_record
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import Block, ToolSpec, User
+from loom.storage import Store
 from loom.wire import Wire
 from loom.wire.openai_responses import to_openai_responses
-
-if TYPE_CHECKING:
-    from loom.storage import Store
 
 __all__ = ["MemoryFilter"]
 
@@ -84,7 +80,7 @@ class MemoryFilter(Generic[Context]):
     Args:
         memory: The budget, the token counter and any summarizer.
         read_only: The names of the tools that change nothing, whose results may leave first.
-        store: Where to keep compactions for other processes. The SDK has no place for them.
+        store: Where to keep compactions and vectors for other processes. The SDK has no such place.
         namespace: Gives a thread's own namespace in `store`, from the context of its run.
 
     Attributes:
@@ -99,7 +95,7 @@ class MemoryFilter(Generic[Context]):
         memory: Memory,
         *,
         read_only: Collection[str] = (),
-        store: "Store | None" = None,
+        store: Store | None = None,
         namespace: Callable[[Context], tuple[str, ...]] | None = None,
     ) -> None:
         if (store is None) != (namespace is None):
@@ -107,6 +103,7 @@ class MemoryFilter(Generic[Context]):
         self._mirror: Mirror[list[Wire]] = Mirror(memory, read_entry, lambda entry: entry)
         self._read_only = {*read_only, "recall"}
         self._store, self._namespace = store, namespace
+        self._embeds = memory.embedder is not None
         self.recall_tool: FunctionTool = self._recall_tool()
 
     async def __call__(self, data: CallModelData[Context]) -> ModelInputData:
@@ -122,15 +119,28 @@ class MemoryFilter(Generic[Context]):
                 "Use a session in place of `previous_response_id` or `conversation_id`."
             )
         entries, instructions = group_items(items), data.model_data.instructions
+        key, stored = _thread_key(items), self._thread_store(data)
+        # Within a turn nobody else adds vectors, so they are not read again for each round.
+        last = _request.get()
+        in_turn = (
+            last
+            and last.owner is self
+            and last.first.key == key
+            and items
+            and items[-1].get("role") != "user"
+        )
         fitted = await self._mirror.fit(
-            _thread_key(items),
+            key,
             entries,
-            await self._store.get(*self._address(data)) if self._store else None,
+            await stored.record() if stored else None,
             tools=await self._specs(data),
             instructions=instructions,
+            vectors=await stored.vectors() if stored and self._embeds and not in_turn else None,
         )
-        if self._store and (record := fitted.record()):
-            await self._store.put(*self._address(data), record)
+        if stored and fitted.thread.compaction and not fitted.is_stored:
+            await stored.replace_record(fitted.thread.compaction)
+        if stored and fitted.new_vectors:
+            await stored.add_vectors(fitted.new_vectors)
         sent = ModelInputData(_items_to_send(fitted, entries), instructions)
         _request.set(_Request(self, data, entries, fitted, fitted, sent))
         return sent
@@ -151,23 +161,18 @@ class MemoryFilter(Generic[Context]):
         if newest is not request.newest:
             request.newest = newest
             request.sent.input[:] = _items_to_send(newest, request.entries)
-            await request.owner._replace_kept(newest, request.data)
+            request.owner._mirror.keep(newest)
+            if stored := request.owner._thread_store(request.data):
+                await stored.replace_record(newest.thread.compaction)
         return RetryDecision(retry=recovered is not None, delay=0 if recovered else None)
 
-    async def _replace_kept(self, fitted: Fitted, data: CallModelData[Context]) -> None:
-        self._mirror.keep(fitted)
-        if self._store and (compaction := fitted.thread.compaction):
-            await self._store.put(*self._address(data), write_record(compaction))
-        elif self._store:
-            await self._store.delete(*self._address(data))
-
-    def _address(self, data: CallModelData[Context]) -> tuple[tuple[str, ...], str]:
-        """The namespace and the key of this history's record."""
-        assert self._namespace is not None
-        # An agent that is called as a tool shares its caller's context, but opens differently.
-        opening = json.dumps(data.model_data.input[:1], sort_keys=True, default=repr)
-        key = f"{RECORD_KEY}-{sha256(opening.encode()).hexdigest()[:16]}"
-        return self._namespace(cast(Context, data.context)), key
+    def _thread_store(self, data: CallModelData[Context]) -> ThreadStore | None:
+        if self._store is None or self._namespace is None:
+            return None
+        namespace = self._namespace(cast(Context, data.context))
+        if isinstance(namespace, str):
+            raise ConfigError(f"`namespace` must give a tuple of strings, not {namespace!r}.")
+        return ThreadStore.of(self._store, namespace, data.model_data.input[:1])
 
     async def _specs(self, data: CallModelData[Context]) -> list[ToolSpec]:
         """The schemas in the request. The SDK does not give a filter those that it has chosen."""

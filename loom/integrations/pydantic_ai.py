@@ -31,6 +31,7 @@ from loom.integrations._pydantic_ai_messages import (
 )
 from loom.integrations._record import RECORD_KEY
 from loom.integrations._thinking import budget_off, has_lost_opening_thought
+from loom.integrations._vectors import VECTORS_KEY
 from loom.memory import RECALL_DESCRIPTION, Memory
 from loom.message import ToolSpec
 from loom.wire import Wire
@@ -126,12 +127,14 @@ class MemoryCapability(AbstractCapability[Any]):
             _stored_record(flat.history),
             tools=self._specs(parameters),
             instructions=_instructions(parameters, flat),
+            vectors=_stored_vectors(flat.history) if self.memory.embedder else None,
         )
         # It goes on the request, since `run_stream` copies the response before a hook sees it.
         run = self._run(ctx)
         run.step = _Step(flat, ctx.messages[-1], fitted)
         if record := fitted.record():
             run.store(record, on=run.step.request)
+        _add_vectors(run.step.request, fitted.new_vectors)
         return _windowed(request_context, run.step)
 
     async def on_model_request_error(
@@ -167,10 +170,13 @@ class MemoryCapability(AbstractCapability[Any]):
         """Pydantic AI's hook: leave in the history's metadata what the next run will need."""
         # A later run merges neighbouring requests and drops their metadata. If that will happen
         # to the request that holds the compaction, copy the compaction to the message after it.
+        # Its vectors are moved there too.
         holder, history = self._run(ctx).holder, result.all_messages()
         for before, message, after in zip(history, history[1:], history[2:], strict=False):
             if message is holder and before.kind == "request":
                 after.metadata = {**(after.metadata or {}), RECORD_KEY: _stored_record([message])}
+            if before.kind == message.kind == "request" and message.metadata:
+                _add_vectors(after, message.metadata.pop(VECTORS_KEY, ()))
         if ctx.prompt is None:
             for reply in [m for m in result.new_messages() if m.kind == "response"][:1]:
                 reply.metadata = {**(reply.metadata or {}), UNPROMPTED: True}
@@ -227,6 +233,17 @@ def _stored_record(history: Sequence[ModelMessage]) -> object:
         if message.metadata and RECORD_KEY in message.metadata:
             return message.metadata[RECORD_KEY]
     return None
+
+
+def _stored_vectors(history: Sequence[ModelMessage]) -> list[str]:
+    """The vectors in the history's metadata."""
+    return [vector for m in history if m.metadata for vector in m.metadata.get(VECTORS_KEY, ())]
+
+
+def _add_vectors(message: ModelMessage, vectors: Sequence[str]) -> None:
+    if vectors:
+        held = _stored_vectors([message])
+        message.metadata = {**(message.metadata or {}), VECTORS_KEY: [*held, *vectors]}
 
 
 def _instructions(parameters: ModelRequestParameters, flat: FlatHistory) -> str:

@@ -46,6 +46,14 @@ class StoredThread:
         self.history = await self.host.ask_async(prompt, history)
         return self.windows[start:]
 
+    async def stored(self):
+        """All that has been written for the thread, as text."""
+        if self.kind == "langchain":
+            return repr([self.saver.blobs, self.saver.writes, self.saver.storage])
+        if self.kind == "pydantic-ai":
+            return repr([message.metadata for message in self.history])
+        return repr([item.value for item in await self.store.search(limit=1000)])
+
 
 @pytest.fixture(params=["langchain", "pydantic-ai", "openai-agents"])
 async def open_thread(request, tmp_path):

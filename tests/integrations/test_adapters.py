@@ -33,6 +33,7 @@ from loom.message import (
     Thinking,
     count_tokens,
 )
+from loom.testing import SimulatedEmbedder
 from tests.integrations.hosts import (
     INSTRUCTIONS,
     ChatModel,
@@ -442,3 +443,29 @@ def test_langchains_reasoning_content_counts_towards_the_budget(words):
     assert all(count_tokens(window, ApproximateCounter()) <= BUDGET for window in host.windows)
     assert any(sent[-1]) == (words < BUDGET)
     assert history[1].additional_kwargs == {"reasoning_content": "word " * words}
+
+
+async def test_pydantic_ai_keeps_vectors_when_it_merges_requests():
+    embedder, history = SimulatedEmbedder([]), []
+
+    def answer(messages, info):
+        return pai.ModelResponse([pai.ToolCallPart("final_result", {"response": 1})])
+
+    for words in long_chat()[::2]:
+        capability = MemoryCapability(Memory(1500, embedder=embedder))
+        agent = Agent(FunctionModel(answer), output_type=int, capabilities=[capability])
+        result = await agent.run(words, message_history=PydanticAI.reloaded(history))
+        history = result.all_messages()
+    assert len(embedder.texts) == len(set(embedder.texts)) > 5
+
+
+async def test_a_damaged_vector_is_redone(caplog):
+    embedder = SimulatedEmbedder([])
+    hosts = [PydanticAI(MemoryCapability(Memory(BUDGET, embedder=embedder))) for _ in range(2)]
+    history = await hosts[0].ask_async("read 12")
+    next(m for m in history if "loom_vectors" in (m.metadata or {})).metadata["loom_vectors"][0] = (
+        "{"
+    )
+    await hosts[1].ask_async("Where was PG-0001?", history)
+    assert "will be redone" in caplog.text
+    assert len(embedder.texts) == len(set(embedder.texts)) + 1

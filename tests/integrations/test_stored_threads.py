@@ -9,6 +9,7 @@ import pytest
 
 from loom.memory import Memory, WordSearch
 from loom.message import ApproximateCounter, Image, Text, ToolResult, User, count_tokens, validate
+from loom.testing import SimulatedEmbedder
 from tests.integrations.windows import BUDGET, assert_promises, cuts, texts
 
 
@@ -156,3 +157,33 @@ async def test_a_recovery_that_did_not_help_is_forgotten(open_thread):
     assert shades_in(thread.windows[-1]) == []
     faults.clear()
     assert shades_in((await thread.ask("Again."))[-1]) == [1]
+
+
+class NoDigest:
+    async def write(self, material):
+        return ""
+
+
+def small_talk(turn):
+    return f"Remark {turn}. " + " ".join(f"word{turn}x{n}" for n in range(40))
+
+
+@pytest.mark.parametrize("restarting", [False, True])
+async def test_messages_are_found_by_meaning_and_embedded_and_stored_once(open_thread, restarting):
+    embedder = SimulatedEmbedder([["wifi", "router"]], name="the-embedder")
+    thread = open_thread(Memory(2000, embedder=embedder, digest_writer=NoDigest()))
+    await thread.ask("read 1")
+    await thread.ask("Our router hums.")
+    for turn in range(40):
+        if restarting:
+            thread.restart()
+        await thread.ask(small_talk(turn))
+    assert "Our router hums." not in "".join(texts(thread.windows[-1]))
+    if restarting:
+        thread.restart()
+    assert "Our router hums." in (await thread.ask("Which wifi?"))[-1][-2].text
+    assert "Our router hums." in (await thread.ask("recall wifi"))[-1][-1].text
+    await thread.ask("Thanks.")
+    assert len(embedder.texts) == len(set(embedder.texts)) > 40
+    # Each stored vector names its embedder, wherever and however often it was written.
+    assert 40 < (await thread.stored()).count(embedder.name) <= len(embedder.texts)
