@@ -1,13 +1,14 @@
 """Which of a reply's tool calls may run, which may run together, and running them."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import anyio
 
 from loom import tracing
 from loom.message import Assistant, Message, StopReason, ToolCall, ToolResult
 from loom.message.history import exchange_start, mend
-from loom.tool import Tool, ToolContext
+from loom.tool import Tool
 
 
 def waiting_calls(log: Sequence[Message]) -> list[ToolCall]:
@@ -59,19 +60,15 @@ def next_batch(calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> list[Too
     return batch
 
 
-async def run_traced(tool: Tool, call: ToolCall, context: ToolContext) -> ToolResult:
-    """Run one call inside a tracing span."""
+def tool_span(call: ToolCall) -> AbstractContextManager[tracing.Attributes]:
+    """The tracing span to run a call in."""
     attributes: tracing.Attributes = {
         "gen_ai.operation.name": "execute_tool",
-        "gen_ai.tool.name": tool.name,
+        "gen_ai.tool.name": call.name,
         "gen_ai.tool.call.id": call.id,
         "gen_ai.tool.type": "function",
     }
-    with tracing.span(f"execute_tool {tool.name}", attributes):
-        result = await tool.run(call, context)
-        if result.is_error:
-            attributes["error.type"] = "tool_error"
-        return result
+    return tracing.span(f"execute_tool {call.name}", attributes)
 
 
 async def run_together(

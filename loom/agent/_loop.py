@@ -1,217 +1,134 @@
-"""One run of an agent node: the model and its tools in turn, saved at each step."""
+"""One run of an agent: the model and its tools in turn, saved at each step."""
 
-import os
-from collections.abc import Collection, Mapping, Sequence
-
-from attrs import evolve, frozen
-
-from loom.agent._calls import (
-    next_batch,
-    not_run,
-    reason_not_to_run,
-    run_together,
-    run_traced,
-    runs_alone,
-    waiting_calls,
+from loom import tracing
+from loom.agent._answer import (
+    AFTER_EMPTY_REPLY,
+    AFTER_SURPRISE,
+    AFTER_TEXT,
+    FINAL_ANSWER,
+    MAX_CORRECTIONS,
+    arguments_for,
+    ends_turn,
+    latest_calls,
+    no_answer,
 )
+from loom.agent._briefing import Briefer
 from loom.agent._errors import MaxIterationsError
-from loom.agent._recall import RECALL, RecallSource
-from loom.agent._scopes import Scope
-from loom.agent._state import AgentState
-from loom.agent._workspace import Workspace
+from loom.agent._runner import CallRunner, went_as_asked
+from loom.agent._settings import Settings
+from loom.agent._usage import NO_USAGE
 from loom.codec import JsonObject
-from loom.errors import ConfigError
-from loom.graph import Command, Interrupt, runtime
-from loom.llm import ContextOverflowError, Model, call_model
-from loom.memory import Ledger
-from loom.message import Assistant, Message, StopReason, ToolCall, ToolResult, User
-from loom.message.history import exchange_start, find_request, unknown_outcome
-from loom.stream import ToolFinished, ToolStarted, emit
-from loom.tool import Tool, ToolContext
+from loom.llm import ModelError, call_model, observing_calls
+from loom.message import Assistant, StopReason, User
+from loom.message.history import is_empty
 
 # Providers reject a request that ends on a finished reply, such as another node's.
 _HANDOVER = User("[The step above has ended. Go on as your instructions say.]", note="context")
 
 
-@frozen
-class Settings:
-    """The checked arguments of `agent_node`. `tools` holds each tool, `recall` too, by name."""
-
-    model: Model
-    scope: Scope
-    tools: Mapping[str, Tool]
-    inherit_context_from: str | None
-    max_iterations: int
-    max_concurrency: int
-
-
 class Loop:
     """Calls the model, and the tools that it asks for, until it answers or a call must wait."""
 
-    def __init__(self, settings: Settings, state: AgentState) -> None:
-        self._runtime = runtime()
-        if self._runtime.node in self._runtime.state.progress:
-            # Middleware that retries may pass the state from before this node's saves.
-            state = self._runtime.state
-        self._settings = settings
-        self._scope = settings.scope  # It gets a smaller budget after a context overflow.
-        self._work = Workspace(state, settings.scope, _inherited_answer(settings, state))
-        # The results since the user's request, from which repeats of cached calls are served.
-        self._ledger: Ledger | None = None
-        if any(tool.cache for tool in self._scope.tools):
-            log = self._work.seen.messages
-            self._ledger = Ledger.from_messages(log[find_request(log) or 0 :], self._scope.tools)
+    def __init__(self, name: str, settings: Settings, calls: CallRunner) -> None:
+        self._name, self._settings, self._calls, self._work = name, settings, calls, calls.work
+        self._briefer = Briefer(calls)
+        self._briefing_tools = {tool.name: tool for tool in settings.tools if tool.briefing}
+        self._corrections = 0
 
-    async def run(self) -> Command[AgentState]:
-        """Returns the update that holds the answer, or an interrupt that asks for approval."""
-        work, limit = self._work, self._settings.max_iterations
-        # Without saved progress, as in an imported history, waiting calls may have run already.
-        calls = waiting_calls(work.seen.messages)
-        if question := await self._run_calls(calls, may_have_run=not work.resumed):
-            return Interrupt(question)
-        if work.seen.messages and _is_answer(work.seen.messages[-1]):
-            self._append(_HANDOVER)
+    async def run(self) -> str | JsonObject:
+        """Return the model's answer, or the question with which to ask for an approval."""
+        meter = self._work.meter
+        attributes: tracing.Attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": self._name,
+        }
+        with (
+            tracing.span(f"invoke_agent {self._name}", attributes),
+            observing_calls(before=meter.check, after=meter.count),
+        ):
+            try:
+                return await self._take_turns()
+            except Exception:
+                await self._save_if_billed()
+                raise
+
+    async def _take_turns(self) -> str | JsonObject:
+        work, calls, limit = self._work, self._calls, self._settings.max_iterations
+        is_typed = self._settings.output_type is not None
+        if question := await calls.run_waiting():
+            return question
+        if is_typed and work.resumed and (answer := self._typed_answer()):
+            return answer
+        if work.seen.messages and ends_turn(work.seen.messages[-1]):
+            calls.append(_HANDOVER)
+        await self._briefer.brief(self._briefing_tools.values())
+
         for _ in range(limit):
             reply = await self._ask_model()
-            self._append(reply)
-            if _is_answer(reply):
-                return work.finish(reply.text)
+            if ends_turn(reply) and is_empty(reply):
+                self._correct(reply, "its replies were empty", AFTER_EMPTY_REPLY)
+                continue
+            calls.append(reply)
+            if ends_turn(reply):
+                if not is_typed:
+                    return reply.text
+                self._correct(reply, f"it did not call {FINAL_ANSWER}", AFTER_TEXT)
+                continue
+
             await work.save()
-            if question := await self._run_calls(reply.tool_calls):
-                return Interrupt(question)
+            if question := await calls.run(reply.tool_calls):
+                return question
+            called = [call.name for call in reply.tool_calls]
+            if is_typed and FINAL_ANSWER in called:
+                if answer := self._typed_answer():
+                    return answer
+                self._correct(reply, f"its calls to {FINAL_ANSWER} were not accepted")
+            if self._briefing_tools:
+                await self._briefer.brief(filter(None, map(self._briefing_tools.get, called)))
+
         raise MaxIterationsError(
             f"The model gave no answer in {limit} calls. Resume the thread to allow as many "
             "again, or raise max_iterations."
         )
 
     async def _ask_model(self) -> Assistant:
-        """Fit the conversation and send it. After an overflow, try once more in half the room."""
-        model, scope = self._settings.model, self._scope
-        fitted, window = await scope.window(self._work.seen)
-        try:
-            reply = await call_model(model, window, scope.tools)
-        except ContextOverflowError:
-            if (tighter := scope.tighter(fitted, window)) is None:
-                raise
-            fitted, window = await tighter.window(fitted)
-            reply = await call_model(model, window, scope.tools)
-            self._scope = tighter
-        self._work.keep_fitted(fitted)
+        """Fit the conversation and send it. After a refused file or size, send less."""
+        work, scope = self._work, self._work.scope
+        fitted, window = await scope.window(work.seen)
+        work.keep_fitted(fitted)
+        await self._save_if_billed()  # A summary is paid for once, whatever happens next.
+        while True:
+            try:
+                reply = await call_model(self._settings.model, window, scope.tools)
+                break
+            except ModelError as error:
+                fitted, window = await scope.recover(fitted, window, error)
+        work.keep_fitted(fitted)
+        work.meter.estimate(window, reply, scope.memory.token_counter)
+        work.meter.check_prices()
         return reply
 
-    async def _run_calls(
-        self, calls: Sequence[ToolCall], *, may_have_run: bool = False
-    ) -> JsonObject | None:
-        """Give each call of the newest reply its result, in order.
-
-        Stops at the first call that needs approval, and returns the question to ask.
-        """
-        if not calls:
+    def _typed_answer(self) -> str | None:
+        """The JSON text of the answer that the last exchange gave, if it gave one that stands."""
+        exchange = latest_calls(self._work.seen.messages)
+        valid = [c for c, result in exchange if c.name == FINAL_ANSWER and not result.is_error]
+        if not valid:
             return None
-        log, tools = self._work.seen.messages, self._settings.tools
-        reply = log[exchange_start(log, len(log) - 1)]
-        assert isinstance(reply, Assistant)
-        while calls:
-            batch = next_batch(calls, tools)
-            call = batch[0]
-            if reason_not_to_run(call, reply, tools) or not runs_alone(tools[call.name]):
-                await self._run_reads(batch, reply)
-            elif may_have_run or self._work.progress.started:
-                await self._skip(call, unknown_outcome(call))
-            elif self._needs_approval(call):
-                return await self._request_approval(call)
-            else:
-                await self._run_alone(call)
-            calls = calls[len(batch) :]
-        return None
+        # The model wrote its answer before it saw the results of the calls beside it.
+        if not went_as_asked(result for call, result in exchange if call.name != FINAL_ANSWER):
+            self._calls.append(AFTER_SURPRISE)
+            return None
+        return arguments_for(self._settings.output_type).json_of(valid[-1])
 
-    async def _run_reads(self, batch: Sequence[ToolCall], reply: Assistant) -> None:
-        """Answer calls that change nothing: refuse some, reuse some, and run the rest together."""
-        known: dict[int, ToolResult] = {}
-        reused = []
-        for index, call in enumerate(batch):
-            await emit(ToolStarted(call.name, call.id))
-            if reason := reason_not_to_run(call, reply, self._settings.tools):
-                known[index] = not_run(call, reason)
-            elif self._ledger is not None and (earlier := self._ledger.reusable(call)):
-                known[index] = ToolResult(earlier.content, call_id=call.id)
-                reused.append(index)
-        to_run = [call for index, call in enumerate(batch) if index not in known]
-        fresh = iter(await run_together(self._run_tool, to_run, self._settings.max_concurrency))
-        results = [known[index] if index in known else next(fresh) for index in range(len(batch))]
-        await self._record(batch, results, reused)
+    def _correct(self, reply: Assistant, problem: str, note: User | None = None) -> None:
+        """Give the model another chance after a reply that is no answer, or raise."""
+        self._corrections += 1
+        hopeless = reply.stop_reason in (StopReason.REFUSAL, StopReason.MAX_TOKENS)
+        if self._corrections > MAX_CORRECTIONS or (hopeless and not reply.tool_calls):
+            raise no_answer(reply, problem)
+        if note:
+            self._calls.append(note)
 
-    def _needs_approval(self, call: ToolCall) -> bool:
-        unanswered = self._work.progress.approved is None
-        return self._settings.tools[call.name].approval and unanswered and not call.malformed_args
-
-    async def _request_approval(self, call: ToolCall) -> JsonObject:
-        """The value of the pause. Its id is saved, so that an answer fits this call only."""
-        work = self._work
-        if work.progress.question is None:
-            work.progress = evolve(work.progress, question=os.urandom(8).hex())
-            await work.save()
-        question = work.progress.question
-        return {"approval": question, "tool": call.name, "args": call.args, "call_id": call.id}
-
-    async def _run_alone(self, call: ToolCall) -> None:
-        """Run a call unless it was denied. Its start is saved first, so it never runs twice."""
-        work = self._work
-        if work.progress.approved is False:
-            reason = f"approval was denied. {work.progress.reason or ''}".strip()
-            await self._skip(call, not_run(call, reason))
-            return
-        await emit(ToolStarted(call.name, call.id))
-        work.progress = evolve(work.progress.without_call_status(), started=True)
-        await work.save()
-        await self._record([call], [await self._run_tool(call)])
-
-    async def _skip(self, call: ToolCall, result: ToolResult) -> None:
-        """Give a call `result` without running it. Listeners still see it start and finish."""
-        await emit(ToolStarted(call.name, call.id))
-        await self._record([call], [result])
-
-    async def _run_tool(self, call: ToolCall) -> ToolResult:
-        work, tool = self._work, self._settings.tools[call.name]
-        state = RecallSource(self._scope, work.seen) if tool is RECALL else work.state
-        context = ToolContext(call.id, self._runtime.thread, work.shared.messages, state)
-        return await run_traced(tool, call, context)
-
-    async def _record(
-        self, calls: Sequence[ToolCall], results: Sequence[ToolResult], reused: Collection[int] = ()
-    ) -> None:
-        """Save the results, then announce them. `reused` has the indices of the cached ones."""
-        work = self._work
-        work.progress = work.progress.without_call_status()
-        work.take_saves_of_tools()
-        self._append(*results)
-        await work.save()
-        for index, (call, result) in enumerate(zip(calls, results, strict=True)):
-            await emit(ToolFinished(call.name, call.id, result.is_error, index in reused))
-
-    def _append(self, *messages: Message) -> None:
-        self._work.append(*messages)
-        if self._ledger is not None:
-            self._ledger = self._ledger.add(*messages)
-
-
-def _is_answer(message: Message) -> bool:
-    """Whether `message` is a reply with which the model has ended its turn."""
-    return (
-        isinstance(message, Assistant)
-        and not message.tool_calls
-        and message.stop_reason is not StopReason.PAUSE
-    )
-
-
-def _inherited_answer(settings: Settings, state: AgentState) -> str | None:
-    """The answer of the node that `inherit_context_from` names, under a heading."""
-    source = settings.inherit_context_from
-    if source is None:
-        return None
-    if source not in state.outputs:
-        raise ConfigError(
-            f"inherit_context_from names {source!r}, but no node of that name has put an "
-            f"answer in outputs. Those that have: {', '.join(state.outputs) or 'none'}."
-        )
-    return f"[Output of the step {source!r}.]\n{state.outputs[source]}"
+    async def _save_if_billed(self) -> None:
+        if self._work.meter.unsaved is not NO_USAGE:
+            await self._work.save()

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from attrs import evolve, frozen
 
+from loom.llm import ContextOverflowError, ModelError
 from loom.memory import Conversation, Memory, ledger_last, reference
 from loom.message import BudgetError, Message, User, count_tokens
 from loom.message.clip import clip
@@ -18,6 +19,8 @@ ContextScope: TypeAlias = Literal["compact", "ledger", "scoped", "full"]
 
 @frozen
 class Scope:
+    """Makes the windows of one run."""
+
     name: ContextScope
     memory: Memory
     tools: tuple[Tool, ...]
@@ -35,8 +38,9 @@ class Scope:
         log = shared.messages
         if self.name == "full":
             # Other nodes or instructions may have come before the earlier replies.
-            whole = Conversation(after_changed_prefix(m, trust_fingerprints=True) for m in log)
-            return whole.remember(**shared.facts)
+            replies = (after_changed_prefix(m, trust_fingerprints=True) for m in log)
+            whole = Conversation(replies, vectors=shared.vectors)
+            return whole.remember(**shared.facts).withholding_as(shared)
         own = Conversation(_fixed_part(shared)).remember(**shared.facts)
         if inherited is not None:
             # It is the node's task, so it is pinned. If it must be clipped, the whole of it goes
@@ -46,7 +50,7 @@ class Scope:
             shown = clip(note, room, memory.token_counter, reference=reference(len(own.messages)))
             whole_note = () if shown is note else (evolve(note, pinned=False),)
             own = own.append(*whole_note, *filter(None, [shown]))
-        return own.append(*log[start:])
+        return own.append(*log[start:]).withholding_as(shared)
 
     async def window(self, seen: Conversation) -> tuple[Conversation, Sequence[Message]]:
         """The conversation to go on with, and the messages to send."""
@@ -55,7 +59,7 @@ class Scope:
             return await ledger_last(memory, seen, tools=tools, instructions=instructions)
         if self.name == "full":
             self.least(seen)
-            memory = Memory(memory.budget, token_counter=memory.token_counter)
+            memory = evolve(memory, summarizer=None)
         seen = await memory.fit(seen, tools=tools, instructions=instructions)
         return seen, seen.window
 
@@ -70,15 +74,24 @@ class Scope:
             raise BudgetError(memory.budget, {"the whole log": tokens}, advice)
         return tokens
 
-    def tighter(self, seen: Conversation, refused: Sequence[Message]) -> "Scope | None":
-        """This scope with half the room that a refused window took, or None if it took none."""
-        if self.name == "full":
-            return None
-        counter, least = self.memory.token_counter, self.least(seen)
-        schemas = self.memory.measure(Conversation(), tools=self.tools)
-        spare = min(count_tokens(refused, counter) + schemas, self.memory.budget) - least
-        budget = least + spare // 2
-        return evolve(self, memory=evolve(self.memory, budget=budget)) if spare > 0 else None
+    async def recover(
+        self, fitted: Conversation, refused: Sequence[Message], error: ModelError
+    ) -> tuple[Conversation, Sequence[Message]]:
+        """As `window`, for use after the provider has refused one. Raises `error` if none helps."""
+        memory, tools, instructions = self.memory, self.tools, self.instructions
+        overflowed = isinstance(error, ContextOverflowError)
+        if overflowed and self.name == "full":
+            raise error
+        if overflowed and self.name == "ledger":
+            # A ledger fills whatever room it has, so it is the budget that must shrink.
+            least, counter = self.least(fitted), memory.token_counter
+            schemas = memory.measure(Conversation(), tools=tools)
+            spare = min(count_tokens(refused, counter) + schemas, memory.budget) - least
+            smaller = evolve(self, memory=evolve(memory, budget=least + max(spare // 2, 0)))
+            if spare > least // 10:
+                return await smaller.window(fitted)
+        fitted = await memory.recover(fitted, error, tools=tools, instructions=instructions)
+        return await self.window(fitted) if self.name == "ledger" else (fitted, fitted.window)
 
 
 def _fixed_part(shared: Conversation) -> list[Message]:

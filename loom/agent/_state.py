@@ -1,17 +1,23 @@
-"""The agent's state, and the updates with which a caller starts a run or answers a pause."""
+"""The agent's state. The field names here are a stored format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import cast
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 from typing_extensions import TypeVar
 
-from loom.agent._calls import not_run, waiting_calls
-from loom.codec import Log
+from loom.agent._answer import arguments_for
+from loom.codec import JsonObject, Log
 from loom.errors import ConfigError
-from loom.graph import Pause, Update
 from loom.memory import Conversation
-from loom.message import Block, Message, User
-from loom.message.history import unknown_outcome
+from loom.message import Assistant, Message, StopReason, Usage
+from loom.message.history import find_request
+
+T = TypeVar("T")
+
+INNER_NODE = ""
+"""The key of the one `Progress` in an inner state."""
 
 
 @frozen
@@ -28,6 +34,8 @@ class Progress:
         reason: Why the reviewer denied it.
         apart: In a parallel branch, the node's messages, which join the log when the node ends.
             Otherwise None, and they go straight into the log.
+        args: The arguments that the reviewer put in place of the model's.
+        inner: If the first waiting call is to a `CompositeTool`, that tool's own log and progress.
     """
 
     start: int
@@ -36,6 +44,8 @@ class Progress:
     approved: bool | None = None
     reason: str | None = None
     apart: Log[Message] | None = None
+    args: JsonObject | None = None
+    inner: "AgentState | None" = None
 
     def without_call_status(self) -> "Progress":
         """This progress, with what it said of the first waiting call cleared."""
@@ -48,70 +58,52 @@ class AgentState:
 
     Attributes:
         conversation: The log that all agent nodes of the graph share.
-        outputs: The last answer of each agent node, by the node's name.
+        outputs: The last answer of each agent node, by the node's name. A typed one is JSON text.
         progress: Loom's record of each unfinished agent node, by the node's path.
+        usage: The total of the thread's model calls, those of summaries and sub-agents included.
     """
 
     conversation: Conversation = field(factory=Conversation)
     outputs: Mapping[str, str] = field(factory=dict)
     progress: Mapping[str, Progress] = field(factory=dict, repr=False)
+    usage: Usage = field(default=Usage(), kw_only=True)
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the newest reply ended. `MAX_TOKENS` means that the answer was cut off."""
+        log = self.conversation.messages
+        return next((m.stop_reason for m in reversed(log) if isinstance(m, Assistant)), None)
+
+    def output(self, output_type: type[T], name: str | None = None) -> T:
+        """Return the answer of an agent that was given this `output_type`.
+
+        Args:
+            name: The node's name. It is needed only if several nodes have given such an answer.
+
+        Raises:
+            ConfigError: There is not exactly one such answer, or the run has not reached it.
+        """
+        log, arguments = self.conversation.messages, arguments_for(cast(Hashable, output_type))
+        request = find_request(log)
+        replied = request is None or any(isinstance(m, Assistant) for m in log[request:])
+        # `outputs` keeps the answer to the last request until a node has answered the next.
+        unfinished = {part for path in self.progress for part in path.split("/")}
+        found: dict[str, T] = {}
+        for node, text in self.outputs.items():
+            if replied and name in (None, node) and node not in unfinished:
+                with suppress(ValueError):
+                    found[text] = arguments.parse(text)
+        kind = getattr(output_type, "__name__", output_type)
+        if not found:
+            raise ConfigError(
+                f"There is no answer of type {kind} to the latest request. Check that the run is "
+                "done, and that the agent has that output_type."
+            )
+        if len(found) > 1:
+            raise ConfigError(
+                f"Several nodes have an answer of type {kind}. Name one: {', '.join(self.outputs)}."
+            )
+        return found.popitem()[1]
 
 
 StateT = TypeVar("StateT", bound=AgentState, default=AgentState)
-
-
-def ask(request: str | Iterable[Block] | User) -> Update[StateT]:
-    """Make the update that adds the user's message, to pass to `execute` or `stream`.
-
-    Calls that an earlier run left waiting get an error result, and never run.
-    """
-    message = request if isinstance(request, User) else User(request)
-
-    def apply(state: StateT) -> StateT:
-        conversation = state.conversation
-        for progress in state.progress.values():
-            conversation = conversation.append(*progress.apart or ())
-            for index, call in enumerate(waiting_calls(conversation.messages)):
-                started = progress.started and index == 0
-                result = unknown_outcome(call) if started else not_run(call, "the user moved on.")
-                conversation = conversation.append(result)
-        return evolve(state, conversation=conversation.append(message), progress={})
-
-    return Update(apply)
-
-
-def approve(pause: Pause) -> Update[StateT]:
-    """Make the update that lets the call that `pause` asks about run once, to pass to `resume`.
-
-    Raises:
-        ConfigError: `pause` is not an agent's request for approval.
-    """
-    return _answer(pause, approved=True)
-
-
-def deny(pause: Pause, reason: str = "") -> Update[StateT]:
-    """Make the update that refuses the call that `pause` asks about. The model is told `reason`.
-
-    Raises:
-        ConfigError: `pause` is not an agent's request for approval.
-    """
-    return _answer(pause, approved=False, reason=reason or None)
-
-
-def _answer(pause: Pause, *, approved: bool, reason: str | None = None) -> Update[StateT]:
-    match getattr(pause, "value", None):
-        case {"approval": str(question)}:
-            pass
-        case _:
-            raise ConfigError("Pass a request for approval, such as snapshot.interrupts[0].")
-
-    def apply(state: StateT) -> StateT:
-        # An answer to an earlier question matches no node, so the open question is asked again.
-        answered = {
-            node: evolve(progress, approved=approved, reason=reason)
-            for node, progress in state.progress.items()
-            if progress.question == question
-        }
-        return evolve(state, progress={**state.progress, **answered})
-
-    return Update(apply)

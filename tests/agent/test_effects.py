@@ -31,7 +31,8 @@ class Bank:
         self.tools = [refund, bump]
 
     def agent(self, db, *script):
-        return build_agent(ScriptedModel(script), tools=self.tools, checkpointer=db.checkpointer)
+        model = ScriptedModel(script)
+        return build_agent(model, tools=self.tools, checkpointer=db.checkpointer, grace=0.2)
 
 
 async def test_an_approval_covers_one_call_once(db):

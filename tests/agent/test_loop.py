@@ -144,13 +144,13 @@ async def test_recall_is_always_offered_and_pages_through_a_clipped_result():
 
 
 @pytest.mark.parametrize("scope", ["compact", "ledger", "scoped"])
-async def test_an_overflow_is_retried_once_with_a_smaller_window(scope):
+async def test_an_overflow_is_retried_with_a_smaller_window(scope):
     overflow = ContextOverflowError("too long")
     model = ScriptedModel([*fetches(12), overflow, "Done."])
     await build_agent(model, tools=[fetch], context_scope=scope).execute(ask("Go."))
     assert size(model.requests[-1]) < 0.6 * size(model.requests[-2])
     assert_paired(model.requests[-1])
-    model = ScriptedModel([*fetches(12), overflow, overflow, "Never."])
+    model = ScriptedModel([*fetches(12), *[overflow] * 20])
     with pytest.raises(ContextOverflowError):
         await build_agent(model, tools=[fetch], context_scope=scope).execute(ask("Go."))
 
@@ -224,11 +224,11 @@ async def test_spans_follow_the_conventions_and_hold_no_content():
     finally:
         tracing.disable_tracing()
     spans = {span.name: span for span in exporter.get_finished_spans()}
-    names = {"node agent", "invoke_agent", "chat ScriptedModel", "execute_tool fetch", "compact"}
+    names = {"node agent", "invoke_agent agent", "chat ScriptedModel", "execute_tool fetch", "compact"}
     assert spans.keys() == names
     assert spans["execute_tool fetch"].attributes["gen_ai.tool.call.id"] == "c0"
     assert spans["chat ScriptedModel"].attributes["error.type"] == "RuntimeError"
-    assert spans["compact"].parent.span_id == spans["invoke_agent"].context.span_id
+    assert spans["compact"].parent.span_id == spans["invoke_agent agent"].context.span_id
     assert not any("parcel" in span.to_json() for span in spans.values())
 
 

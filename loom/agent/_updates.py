@@ -1,0 +1,147 @@
+"""The updates with which a caller starts a run, answers a pause or removes a secret."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from attrs import evolve
+
+from loom.agent._calls import not_run, waiting_calls
+from loom.agent._state import INNER_NODE, AgentState, Progress, StateT
+from loom.codec import JsonObject, Log
+from loom.errors import ConfigError
+from loom.graph import Pause, Update
+from loom.memory import Conversation
+from loom.message import Assistant, Block, ToolCall, ToolResult, User
+from loom.message.clip import brief
+from loom.message.history import take_call, unknown_outcome
+
+_MAX_CALLS_LISTED = 50
+
+
+def ask(request: str | Iterable[Block] | User) -> Update[StateT]:
+    """Make the update that adds the user's message, to pass to `execute` or `stream`.
+
+    Calls that an earlier run left waiting get an error result, and never run.
+    """
+    message = request if isinstance(request, User) else User(request)
+    return Update(lambda s: evolve(s, conversation=_closed(s).append(message), progress={}))
+
+
+def _closed(state: AgentState) -> Conversation:
+    """The conversation, with a result for each call that an unfinished node left waiting."""
+    conversation = state.conversation
+    for progress in state.progress.values():
+        conversation = conversation.append(*progress.apart or ())
+        for index, call in enumerate(waiting_calls(conversation.messages)):
+            if index or not progress.started:
+                result = not_run(call, "the user moved on.")
+            elif progress.inner and INNER_NODE in progress.inner.progress:
+                result = cut_short(call, "the user moved on.", progress.inner)
+            else:
+                result = unknown_outcome(call)
+            conversation = conversation.append(result)
+    return conversation
+
+
+def cut_short(call: ToolCall, reason: str, inner: AgentState | None) -> ToolResult:
+    """The result of a `CompositeTool` that did not finish. It says which calls it had made."""
+    lines = [f"{call.name} did not finish: {reason}"]
+    if made := list(_call_lines(_closed(inner))) if inner else []:
+        which = "the last of its calls" if len(made) > _MAX_CALLS_LISTED else "its calls"
+        lines += [f"These were {which}, and their effects stand:", *made[-_MAX_CALLS_LISTED:]]
+    return ToolResult("\n".join(lines), call.id, is_error=True)
+
+
+def _call_lines(conversation: Conversation) -> Iterator[str]:
+    waiting: list[ToolCall] = []
+    for message in conversation.messages:
+        if isinstance(message, Assistant):
+            waiting = list(message.tool_calls)
+        elif isinstance(message, ToolResult) and (call := take_call(waiting, message)):
+            outcome = "ERROR " * message.is_error + brief(message.text, 300)
+            yield f"- {call.name} {brief(call.args_json, 300)} = {outcome}"
+
+
+def approve(pause: Pause, *, args: JsonObject | None = None) -> Update[StateT]:
+    """Make the update that lets the call that `pause` asks about run once, to pass to `resume`.
+
+    Args:
+        args: All of the arguments to run it with, in place of the model's. If they are invalid,
+            nothing runs, and the pause comes back with the `problem` in its value.
+
+    Raises:
+        ConfigError: `pause` is not an agent's request for approval, or `args` is no JSON object.
+    """
+    try:
+        edited = None if args is None else json.loads(json.dumps({**args}, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"args is a mapping of JSON values, as a model writes: {error}") from None
+    return _answer(pause, lambda p: evolve(p, approved=True, reason=None, args=edited))
+
+
+def deny(pause: Pause, reason: str = "") -> Update[StateT]:
+    """Make the update that refuses the call that `pause` asks about. The model is told `reason`.
+
+    Raises:
+        ConfigError: `pause` is not an agent's request for approval.
+    """
+    return _answer(pause, lambda p: evolve(p, approved=False, reason=reason or None, args=None))
+
+
+def _answer(pause: Pause, record: Callable[[Progress], Progress]) -> Update[StateT]:
+    match getattr(pause, "value", None):
+        case {"approval": str(question)}:
+            pass
+        case _:
+            raise ConfigError("Pass a request for approval, such as snapshot.interrupts[0].")
+
+    def answered(progress: Progress) -> Progress:
+        if progress.inner:
+            return evolve(progress, inner=_with_each_progress(progress.inner, answered))
+        # An answer to an earlier question matches nothing, so the open question is asked again.
+        return record(progress) if progress.question == question else progress
+
+    return Update(lambda state: _with_each_progress(state, answered))
+
+
+def redact(secret: str | re.Pattern[str]) -> Update[StateT]:
+    """Make the update that does `Conversation.redact` on all that agents keep, for `Graph.update`.
+
+    That is the conversation, the answers, and the unfinished work of nodes and sub-agents. Fields
+    that a subclass adds are left as they are.
+
+    Raises:
+        ConfigError: `secret` is blank.
+    """
+    Conversation().redact(secret)
+
+    def text(value: str) -> str:
+        return Conversation([User(value)]).redact(secret).messages[0].text
+
+    def data(value: JsonObject) -> JsonObject | None:
+        return Conversation([User("", metadata=value)]).redact(secret).messages[0].metadata
+
+    def redacted_progress(progress: Progress) -> Progress:
+        apart = progress.apart and Log(Conversation(progress.apart).redact(secret).messages)
+        return evolve(
+            progress,
+            apart=apart,
+            reason=progress.reason and text(progress.reason),
+            args=progress.args and data(progress.args),
+            inner=progress.inner and redacted(progress.inner),
+        )
+
+    def redacted(state: Any) -> Any:  # Inner states are of another class than the graph's.
+        return evolve(
+            _with_each_progress(state, redacted_progress),
+            conversation=state.conversation.redact(secret),
+            outputs={node: text(answer) for node, answer in state.outputs.items()},
+        )
+
+    return Update(redacted)
+
+
+def _with_each_progress(state: StateT, change: Callable[[Progress], Progress]) -> StateT:
+    return evolve(state, progress={node: change(at) for node, at in state.progress.items()})
