@@ -224,7 +224,13 @@ async def test_spans_follow_the_conventions_and_hold_no_content():
     finally:
         tracing.disable_tracing()
     spans = {span.name: span for span in exporter.get_finished_spans()}
-    names = {"node agent", "invoke_agent agent", "chat ScriptedModel", "execute_tool fetch", "compact"}
+    names = {
+        "node agent",
+        "invoke_agent agent",
+        "chat ScriptedModel",
+        "execute_tool fetch",
+        "compact",
+    }
     assert spans.keys() == names
     assert spans["execute_tool fetch"].attributes["gen_ai.tool.call.id"] == "c0"
     assert spans["chat ScriptedModel"].attributes["error.type"] == "RuntimeError"
