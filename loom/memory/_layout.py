@@ -51,6 +51,18 @@ class Trial:
 
 
 @frozen
+class Ceiling:
+    """A lower budget, after a model could not take a window that was within Memory's.
+
+    Attributes:
+        until: The message number at which it lapses, since the model may have changed by then.
+    """
+
+    tokens: int
+    until: int
+
+
+@frozen
 class Layout:
     """Which messages the window shows, and what it shows in place of the others.
 
@@ -77,6 +89,7 @@ class Layout:
         forgotten: How many messages `forget` has dropped.
         withheld: The files that are shown as a note, although their messages are in the window.
         byte_limit: The most bytes of files in a request, once a provider has refused more.
+        ceiling: The size at which to compact, after a context overflow.
         trial: How far the search for a refused file has got.
         digest: Format version 1 kept its working notes here. They are unread, and are cleared
             by the next compaction or redaction.
@@ -101,6 +114,7 @@ class Layout:
     forgotten: int = 0
     withheld: tuple[Withheld, ...] = field(default=(), metadata=DERIVED)
     byte_limit: int | None = field(default=None, metadata=DERIVED)
+    ceiling: Ceiling | None = field(default=None, metadata=DERIVED)
     trial: Trial | None = field(default=None, metadata=DERIVED)
     digest: Json = field(default=None, hash=False, repr=False, metadata=DERIVED)
 

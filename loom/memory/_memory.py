@@ -8,7 +8,7 @@ from attrs import evolve, field, frozen
 
 from loom import tracing
 from loom.errors import ConfigError
-from loom.llm import ContextOverflowError, FileRefusedError, RequestTooLargeError, classify_error
+from loom.llm import ContextOverflowError, FileRefusedError, RequestTooLargeError
 from loom.memory._bring_back import MATCHES_WANTED, may_quote, new_request, quotation
 from loom.memory._compaction import Compaction
 from loom.memory._conversation import Conversation
@@ -18,7 +18,7 @@ from loom.memory._layout import OUTDATED, LastFit, Layout, View
 from loom.memory._ledger import Tools, reference
 from loom.memory._meaning import CANDIDATES, Meaning, fused
 from loom.memory._plan import Planner
-from loom.memory._recovery import next_guess
+from loom.memory._recovery import ceiling_of, diagnosis, next_guess, with_ceiling
 from loom.memory._search import Match, Search, WordSearch
 from loom.memory._summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
@@ -84,7 +84,10 @@ class Memory:
             FileTooLargeError: if a new file has more bytes than any request may.
         """
         fitted = await self._measured_aside(conversation, tools, instructions)
-        if _tokens(fitted) > self.budget:
+        ceiling = ceiling_of(fitted.messages, fitted.view.layout)
+        if ceiling and _tokens(fitted) > min(ceiling, self.budget):
+            fitted = await self._compact_under(ceiling, fitted, tools)
+        elif _tokens(fitted) > self.budget:
             fitted = await self._compact(fitted, tools)
         elif (summarizer := self._summarizer()) and summarizer.fires(
             fitted.window, _tokens(fitted)
@@ -125,7 +128,8 @@ class Memory:
         Raises:
             Exception: `error` itself, if it is of another kind or nothing is left to give up.
         """
-        cause = classify_error(error)
+        layout = _checked(conversation).view.layout
+        cause = await to_thread.run_sync(diagnosis, conversation.messages, layout, error)
         if not isinstance(cause, FileRefusedError | RequestTooLargeError | ContextOverflowError):
             raise error
         refused = await self._measured_aside(conversation, tools, instructions)
@@ -147,15 +151,31 @@ class Memory:
 
     async def _halved(self, refused: Conversation, tools: Tools) -> Conversation | None:
         """`refused` compacted into half the room that it took, or None if that gains too little."""
-        instructions, before = refused.view.layout.instructions, _last_fit(refused).tokens
-        least = await to_thread.run_sync(
-            lambda: self.least(refused, tools=tools, instructions=instructions)
-        )
+        before, least = _last_fit(refused).tokens, await self._least_aside(refused, tools)
         if before - least < before * _LEAST_RELIEF:
             return None
         budget = least + (min(before, self.budget) - least) // 2
         smaller = await evolve(self, budget=max(budget, 1))._compact(refused, tools)
-        return smaller if _last_fit(smaller).tokens < before else None
+        if _last_fit(smaller).tokens >= before:
+            return None
+        layout = with_ceiling(smaller.messages, smaller.view.layout, _tokens(refused))
+        return evolve(smaller, view=evolve(smaller.view, layout=layout))
+
+    async def _compact_under(
+        self, ceiling: int, measured: Conversation, tools: Tools
+    ) -> Conversation:
+        """Compact to `ceiling` in place of the budget, or near it if that leaves no room."""
+        least = await self._least_aside(measured, tools)
+        budget = min(max(ceiling, least + ceiling // 4), self.budget)
+        if _tokens(measured) <= budget:
+            return measured
+        return await evolve(self, budget=budget)._compact(measured, tools)
+
+    async def _least_aside(self, measured: Conversation, tools: Tools) -> int:
+        instructions = measured.view.layout.instructions
+        return await to_thread.run_sync(
+            lambda: self.least(measured, tools=tools, instructions=instructions)
+        )
 
     def _without_dearest_files(self, refused: Conversation) -> Layout | None:
         """The layout less the dearer half of its files, or None if it shows none."""

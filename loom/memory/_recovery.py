@@ -1,4 +1,4 @@
-"""Choosing which files to leave out after a provider has refused a request. There is no I/O here.
+"""Choosing what to give up after a provider has refused a request. There is no I/O here.
 
 A provider seldom says which file it means, so recovery is a short list of guesses, the least
 costly first. Each guess is undone when the next is tried, and the one that succeeds stays.
@@ -19,11 +19,14 @@ from loom.llm import (
     classify_error,
 )
 from loom.memory._files import ShownFile, first_to_go, shown_files, total_size, withholding
-from loom.memory._layout import Layout, Reason, Trial, Withheld
+from loom.memory._layout import Ceiling, Layout, Reason, Trial, Withheld
 from loom.message import Image, Media, Message, file_facts
 from loom.message.history import find_request
 
 _GROUPS = 4  # With up to this many new files, the refused one is found exactly.
+_CEILING_SHARE = 0.8  # of a request that overflowed
+_LOWEST_CEILING = 1500  # tokens; no model is smaller
+_CEILING_MESSAGES = 200
 # Claude's limits on one file.
 _LONGEST_SIDE = 8000
 _LARGEST_IMAGE = 5 * 2**20
@@ -58,6 +61,18 @@ def diagnosis(log: Sequence[Message], layout: Layout, error: Exception) -> Model
     if is_searching or any(f.is_new and f.position < request for f in shown_files(log, layout)):
         return FileRefusedError(str(cause))
     return cause
+
+
+def with_ceiling(log: Sequence[Message], layout: Layout, refused: int) -> Layout:
+    """`layout`, noting that the next windows should stay well under `refused` tokens."""
+    tokens = max(int(refused * _CEILING_SHARE), _LOWEST_CEILING)
+    return evolve(layout, ceiling=Ceiling(tokens, layout.number(len(log)) + _CEILING_MESSAGES))
+
+
+def ceiling_of(log: Sequence[Message], layout: Layout) -> int | None:
+    """The tokens that an earlier overflow limits this window to, if any."""
+    ceiling = layout.ceiling
+    return ceiling.tokens if ceiling and layout.number(len(log)) < ceiling.until else None
 
 
 def next_guess(

@@ -235,6 +235,14 @@ async def test_an_overflow_compacts_harder_until_the_window_is_taken():
     assert await chat.turn(User("Thanks.")) == 0
 
 
+async def test_an_overflow_is_remembered_and_still_leaves_room_for_a_long_request():
+    chat = Chat(Memory(8000), tokens=3000)
+    failures = [await chat.turn(User(f"Parcel PX-{n} is late. " * 50)) for n in range(40)]
+    assert sum(failures) == 1
+    chat.tokens = 8000
+    assert await chat.turn(User("A long story. " * 1200)) == 0
+
+
 async def test_a_file_that_overflows_the_model_is_left_out_of_the_request():
     chat = Chat(tokens=20_000)
     assert await chat.turn(System("Be brief."), User([Text("Read it."), pdf(20)])) == 1
