@@ -67,6 +67,7 @@ def _as_tools(
             portable_schema(tool.input_schema),
             read_only=_claims_to_only_read(tool.annotations),
             handler=partial(_call, client, tool.name),
+            validate=partial(_validate, tool.input_schema),
             output_schema=tool.output_schema,
         )
         for name, tool in zip(names, listed, strict=True)

@@ -11,8 +11,11 @@ import anyio
 import httpx2
 import pytest
 
+from loom.agent import AgentState, build_agent
 from loom.errors import ConfigError, MissingExtraError
-from loom.message import Document, Image, ToolCall, ToolResult
+from loom.memory import Conversation
+from loom.message import Assistant, Document, Image, ToolCall, ToolResult, User
+from loom.testing import ScriptedModel
 from loom.tool import HttpServer, McpError, StdioServer, ToolContext, mcp_tools
 
 SCRIPT = Path(__file__).with_name("server.py")
@@ -190,3 +193,20 @@ async def test_tools_are_offered_as_providers_take_them_and_hints_are_not_truste
         either = named["either"]
         assert "oneOf" not in either.parameters
         assert set(either.parameters["properties"]) == {"id", "slug"}
+        assert named["either"].check(ToolCall("c", "either", {"id": "7"})) is None
+        assert (
+            "invalid"
+            in named["either"].check(ToolCall("c", "either", {"id": "7", "slug": "s"})).text
+        )
+        assert named["dangling"].check(ToolCall("c", "dangling", {"a": 1})) is None
+
+
+@one_backend
+@pytest.mark.parametrize(("vouched", "says"), [((), "unknown"), ({"peek"}, "Peeked.")])
+async def test_a_call_that_may_have_run_is_repeated_only_on_your_word(vouched, says, anyio_backend):
+    crashed = Conversation([User("Look."), Assistant([ToolCall("c1", "peek")])])
+    async with mcp_tools(stdio("odd"), read_only=vouched) as tools:
+        snapshot = await build_agent(ScriptedModel(["Done."]), tools=tools).execute(
+            AgentState(crashed)
+        )
+    assert says in snapshot.state.conversation.messages[2].text
