@@ -109,7 +109,7 @@ def compare(
     runs = [run for run in recordings if run.outgrows(budget)]
     if not runs:
         return None
-    policy = Memory(budget, token_counter=COUNTER, embedder=embedder)
+    policy = Memory(budget, token_counter=COUNTER, embedder=embedder, embedder_timeout=600)
     memory = anyio.run(replay_all, runs, policy, budget)
     baseline = anyio.run(replay_all, runs, Policy.TRIM_TO_HALF, budget)
     return Comparison(corpus, budget, runs, memory, joined(baseline))

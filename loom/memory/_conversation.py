@@ -13,7 +13,7 @@ from loom.memory._errors import ConversationFormatError
 from loom.memory._layout import OUTDATED, View
 from loom.memory._redaction import Redactor
 from loom.memory._search import search_words
-from loom.memory._vectors import Vector, joined, vectors_of
+from loom.memory._vectors import NO_VECTORS, Vector, joined, vectors_of
 from loom.memory._window import window_of
 from loom.memory._withholding import following_files
 from loom.message import Message
@@ -30,7 +30,7 @@ def _as_log(messages: Iterable[Message]) -> Log[Message]:
 
 
 def _as_vectors(vectors: Iterable[Vector]) -> Log[Vector]:
-    return vectors if isinstance(vectors, Log) else Log(vectors)
+    return (vectors if isinstance(vectors, Log) else Log(vectors)) or NO_VECTORS
 
 
 @frozen(repr=False)
@@ -48,7 +48,7 @@ class Conversation:
     messages: Log[Message] = field(factory=Log, converter=_as_log)
     view: View = field(default=View(), kw_only=True)
     vectors: Log[Vector] = field(
-        default=(), converter=_as_vectors, kw_only=True, metadata={"loom_conflicts": False}
+        default=NO_VECTORS, converter=_as_vectors, kw_only=True, metadata={"loom_conflicts": False}
     )
 
     def __attrs_post_init__(self) -> None:

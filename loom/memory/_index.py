@@ -1,17 +1,21 @@
 """An inverted index of a growing log: for each term, the messages that hold it."""
 
 from array import array
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from struct import Struct
 from threading import RLock
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from loom.codec import Lineage, Log
 from loom.message import Message
 from loom.message.clip import full_text
 from loom.text import iter_terms
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
 
 # A posting is one number: a message's position times this, plus how often it holds the term.
 _COUNTS = 16
@@ -20,26 +24,14 @@ _POSTING = Struct("I")
 _SHARDS = 64
 
 
-class Postings:
-    """The messages that hold one term, among the first `length` of the log."""
+Numbers: TypeAlias = "NDArray[numpy.int64]"
 
-    def __init__(self, packed: bytes | bytearray, length: int) -> None:
-        self._postings = array(_POSTING.format, packed)
-        del self._postings[bisect_left(self._postings, length * _COUNTS) :]
 
-    def __len__(self) -> int:
-        return len(self._postings)
+class Postings(NamedTuple):
+    """The positions of the messages that hold one term, in order, and how often each does."""
 
-    def newest(self, limit: int) -> Iterator[tuple[int, int]]:
-        """For the last `limit` messages: the position, and how often it holds the term."""
-        return (divmod(posting, _COUNTS) for posting in self._postings[-limit:])
-
-    def count(self, position: int) -> int:
-        """How often the message at `position` holds the term."""
-        at = bisect_left(self._postings, position * _COUNTS)
-        if at < len(self._postings) and self._postings[at] // _COUNTS == position:
-            return self._postings[at] % _COUNTS
-        return 0
+    positions: Numbers
+    counts: Numbers
 
 
 class Index:
@@ -53,7 +45,7 @@ class Index:
         self.lock = RLock()
         self._shards: defaultdict[int, dict[str, bytes | bytearray]] = defaultdict(dict)
         self._vocabulary = bytearray(b"\n")  # Each term on a line, in order of first use.
-        self._terms_before = array("Q", [0])  # By position: the terms in all earlier messages.
+        self._terms_before = array("q", [0])  # By position: the terms in all earlier messages.
 
     def __len__(self) -> int:
         return len(self._terms_before) - 1
@@ -83,7 +75,19 @@ class Index:
 
     def postings(self, term: str, length: int) -> Postings:
         """The messages that hold `term`, among the first `length`."""
-        return Postings(self._shards[hash(term) % _SHARDS].get(term, b""), length)
+        import numpy
+
+        packed = bytes(self._shards[hash(term) % _SHARDS].get(term, b""))
+        postings = numpy.frombuffer(packed, numpy.uint32).astype(numpy.int64)
+        postings = postings[: postings.searchsorted(length * _COUNTS)]
+        return Postings(postings // _COUNTS, postings % _COUNTS)
+
+    def sizes(self, length: int) -> Numbers:
+        """How many terms each of the first `length` messages holds."""
+        import numpy
+
+        totals: Numbers = numpy.frombuffer(self._terms_before[: length + 1], numpy.int64)
+        return totals[1:] - totals[:-1]
 
     def terms_containing(self, part: str) -> Iterator[str]:
         """The longer terms that have `part` in them, in order of first use."""

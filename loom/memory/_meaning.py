@@ -16,8 +16,8 @@ from attrs import evolve, frozen
 
 from loom.codec import Lineage, Log
 from loom.memory._conversation import Conversation
-from loom.memory._search import NEIGHBOUR_SHARES, Match
-from loom.memory._vectors import Vector, passage_hash, passages
+from loom.memory._search import Match, from_neighbours
+from loom.memory._vectors import Vector, extended, passage_hash, passages
 from loom.message import Message
 from loom.vectors import Embedder, EmbeddingError, Matrix, unit_vectors
 
@@ -27,7 +27,7 @@ CANDIDATES = 60
 """How many matches by words, and how many by meaning, `fused` should be given at least."""
 
 _BATCH_PASSAGES = 64
-_BATCH_CHARACTERS = 10_000
+_BATCH_CHARACTERS = 5_000  # A local model on a busy machine must manage this within the timeout.
 _CALLS_PER_TURN = 6  # A backlog may hold up a turn for this many times the timeout.
 _REST_SECONDS = 30.0  # After a timeout, words serve alone for so long, so that turns stay quick.
 _LONGEST_QUERY = 2_000  # characters
@@ -127,10 +127,7 @@ class _Index:
         floor = min(float(numpy.quantile(similarity, 0.25)), 0.9) if count > _FEW_MESSAGES else 0
         closeness = numpy.zeros(len(log))
         numpy.maximum.at(closeness, self._positions[:count], (similarity - floor) / (1 - floor))
-        scores = closeness.copy()
-        padded = numpy.pad(closeness, reach := max(map(abs, NEIGHBOUR_SHARES)))
-        for distance, share in NEIGHBOUR_SHARES.items():
-            scores += _NEIGHBOUR_WEIGHT * share * padded[reach - distance :][: len(log)]
+        scores = closeness + _NEIGHBOUR_WEIGHT * from_neighbours(closeness)
         close = numpy.flatnonzero(closeness >= _LEAST_CLOSENESS)[::-1]  # Ties go to the newest.
         matches = []
         for position in close[numpy.argsort(-scores[close], kind="stable")[:limit]].tolist():
@@ -205,8 +202,8 @@ class Meaning:
             return conversation
         async with index.held():
             added = index.unstored(conversation)
-        vectors = conversation.vectors
-        return evolve(conversation, vectors=vectors.extended(added)) if added else conversation
+        vectors = extended(conversation.vectors, added)
+        return evolve(conversation, vectors=vectors) if added else conversation
 
     async def _embed(self, texts: Sequence[str], *, query: bool = False) -> Matrix:
         with anyio.fail_after(self.timeout):

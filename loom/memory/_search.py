@@ -1,13 +1,12 @@
 """Finding the messages that match a query, by their words."""
 
 import re
-from collections import defaultdict
+import sys
 from collections.abc import Iterable, Sequence
-from heapq import nlargest
 from itertools import islice
 from math import log
 from time import monotonic
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from anyio import CapacityLimiter, to_thread
 from anyio.lowlevel import RunVar
@@ -19,13 +18,17 @@ from loom.message import Document, Message
 from loom.message.clip import block_text, full_text
 from loom.text import iter_terms, terms
 
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
 # BM25's two settings: how soon repeats of a term stop counting, and how much length is held
 # against a message.
 _SATURATION = 1.2
 _LENGTH_PENALTY = 0.3
 # An answer seldom repeats the words of its question, so a message gets a share of the scores of
-# the messages around it. The keys are distances from the message that gives the share.
-NEIGHBOUR_SHARES = {-2: 0.3, -1: 0.3, 1: 0.5, 2: 0.3}
+# the messages around it. These go from two before the message that gives them to two after it.
+_NEIGHBOUR_SHARES = (0.3, 0.3, 0.0, 0.5, 0.3)
 
 # Words that shape a question without saying what it is about.
 _FUNCTION_WORDS = frozenset(
@@ -42,15 +45,13 @@ _IDENTIFIER = re.compile(r"[_./@]|\d.{4}|.{4}\d")
 _RARE = 3  # So few messages hold the identifier that the user must mean those.
 
 # These bound the work of one search, however long the log and the query are.
-_MOST_TERMS = 64
 _MOST_PARTS = 8
 _MOST_LONGER_TERMS = 50
-_MOST_POSTINGS = 10_000
 _SHORTLIST = 200
 _MOST_TERMS_TO_REREAD = 50_000
 
 # Work up to these sizes takes a few milliseconds, and is done on the event loop.
-_INLINE_MESSAGES = 2_000
+_INLINE_MESSAGES = 20_000
 _INLINE_TERMS = 500_000
 _INLINE_CHARACTERS = 8_000
 _SECONDS_PER_PIECE = 0.02
@@ -137,93 +138,74 @@ class _QueryTerm:
 
 
 class _Ranking:
-    """The scores of one log's messages for one query."""
+    """The scores of one log's messages for one query, in arrays with an item for each message."""
 
     def __init__(self, index: Index, messages: Log[Message], query: str, wanted: list[str]) -> None:
+        import numpy
+
         self._index = index
         self._messages = messages
         self._query = query.strip().casefold()
         self._terms = [self._weigh(term) for term in wanted]
-        self._mean_size = index.size(0, len(messages)) / len(messages)
-        self._scores: defaultdict[int, float] = defaultdict(float)
-        self._covered: defaultdict[int, float] = defaultdict(float)  # The query's weight in each.
+        sizes = index.sizes(len(messages))
+        lengths = sizes / (sizes.mean() or 1)
+        self._damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * lengths)
+        self._scores = numpy.zeros(len(messages))
+        self._covered = numpy.zeros(len(messages))  # The query's weight in each message.
 
     def best(self, limit: int) -> list[Match]:
         """Score the messages, and give the best."""
-        self._score_whole_terms(limit)
+        import numpy
+
+        for term in self._terms:
+            self._add(term.weight, term.holders)
         self._score_parts_of_terms()
-        weight = sum(term.weight for term in self._terms)
-        strengths = {at: round(covered / weight, 6) for at, covered in self._covered.items()}
-        scores = self._scores_with_neighbours()
+        strengths = (self._covered / sum(term.weight for term in self._terms)).round(6)
+        scores = self._scores + from_neighbours(self._scores)
         # Whatever the scores say, the query word for word comes first, then all of its terms,
         # then its rare identifiers.
-        complete = {position for position, strength in strengths.items() if strength == 1}
-        likely = nlargest(_SHORTLIST, scores, key=lambda at: (at in complete, scores[at], at))
-        verbatim = self._verbatim(likely)
-        named = self._holders_of_rare_identifiers()
-        ranked = nlargest(
-            limit, ((at in verbatim, at in complete, at in named, scores[at], at) for at in scores)
-        )
-        return [Match(position, strengths[position]) for *_, position in ranked]
+        tiers = 2 * (strengths == 1)
+        tiers[self._holders_of_rare_identifiers()] += 1
+        merits = tiers * (scores.max() + 1) + scores
+        found = self._scores.nonzero()[0]
+        if (surplus := len(found) - max(limit, _SHORTLIST)) > 0:
+            found = found[merits[found] >= numpy.partition(merits[found], surplus)[surplus]]
+        likely = found[merits[found].argsort(kind="stable")[::-1]].tolist()  # Newest on a tie.
+        verbatim = self._verbatim(likely[:_SHORTLIST])
+        ranked = sorted(likely, key=lambda position: position not in verbatim)[:limit]
+        return [Match(position, float(strengths[position])) for position in ranked]
 
     def _weigh(self, term: str) -> _QueryTerm:
         holders = self._index.postings(term, len(self._messages))
-        weight = log((len(self._messages) + 1) / (len(holders) + 0.5))
+        weight = log((len(self._messages) + 1) / (len(holders.positions) + 0.5))
         if term in _FUNCTION_WORDS:
             weight *= _FUNCTION_WORD_WEIGHT
         return _QueryTerm(term, weight, holders)
 
-    def _score_whole_terms(self, limit: int) -> None:
-        """Rare terms find the candidates. In a long log, common ones only add to the best."""
-        held = [term for term in self._terms if term.holders]
-        held.sort(key=lambda term: term.weight, reverse=True)
-        postings_read = 0
-        shortlist: list[int] = []
-        for number, term in enumerate(held):
-            if number < _MOST_TERMS and postings_read < _MOST_POSTINGS:
-                self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
-                postings_read += len(term.holders)
-                continue
-            if not shortlist:
-                size = max(limit, _SHORTLIST, _MOST_POSTINGS // (len(held) - number))
-                shortlist = nlargest(size, self._covered, key=lambda at: (self._covered[at], at))
-            if len(term.holders) < len(shortlist):
-                self._add(term.weight, term.holders.newest(_MOST_POSTINGS))
-            else:
-                counts = ((at, term.holders.count(at)) for at in shortlist)
-                self._add(term.weight, ((at, count) for at, count in counts if count))
-
     def _score_parts_of_terms(self) -> None:
         """Look inside longer terms for a query of one word, and for terms that nothing holds."""
+        import numpy
+
         parts = [
             term
             for term in self._terms
-            if (len(self._terms) == 1 or not term.holders) and len(term.text.encode()) >= 3
+            if (len(self._terms) == 1 or not len(term.holders.positions))
+            and len(term.text.encode()) >= 3
         ]
         for part in parts[:_MOST_PARTS]:
-            holders: set[int] = set()
+            holds = numpy.zeros(len(self._messages), dtype=numpy.int64)
             for longer in islice(self._index.terms_containing(part.text), _MOST_LONGER_TERMS):
-                if len(holders) < _SHORTLIST:
-                    postings = self._index.postings(longer, len(self._messages))
-                    holders.update(position for position, _ in postings.newest(_SHORTLIST))
-            counts = ((at, 1) for at in holders if not part.holders.count(at))
-            self._add(part.weight * _PART_OF_A_TERM, counts)
+                holds[self._index.postings(longer, len(self._messages)).positions] = 1
+            holds[part.holders.positions] = 0
+            positions = holds.nonzero()[0]
+            self._add(part.weight * _PART_OF_A_TERM, Postings(positions, holds[positions]))
 
-    def _add(self, weight: float, counts: Iterable[tuple[int, int]]) -> None:
-        """Add one term's BM25 score to each message, given its position and count of the term."""
-        for position, count in counts:
-            length = self._index.size(position, position + 1) / self._mean_size
-            damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * length)
-            self._scores[position] += weight * count / (count + damping)
-            self._covered[position] += weight
-
-    def _scores_with_neighbours(self) -> dict[int, float]:
-        scores = dict(self._scores)
-        for position, score in self._scores.items():
-            for distance, share in NEIGHBOUR_SHARES.items():
-                if position + distance in scores:
-                    scores[position + distance] += share * score
-        return scores
+    def _add(self, weight: float, holders: Postings) -> None:
+        """Add one term's BM25 score to each message that holds it."""
+        positions, counts = holders
+        if len(positions):
+            self._scores[positions] += weight * counts / (counts + self._damping[positions])
+            self._covered[positions] += weight
 
     def _verbatim(self, positions: Iterable[int]) -> set[int]:
         """Those of the messages that hold the query as it was written."""
@@ -236,16 +218,29 @@ class _Ranking:
                     found.add(position)
         return found
 
-    def _holders_of_rare_identifiers(self) -> set[int]:
-        return {
+    def _holders_of_rare_identifiers(self) -> list[int]:
+        return [
             position
             for term in self._terms
-            if len(term.holders) <= _RARE and _IDENTIFIER.search(term.text)
-            for position, _ in term.holders.newest(_RARE)
-        }
+            if len(term.holders.positions) <= _RARE and _IDENTIFIER.search(term.text)
+            for position in term.holders.positions.tolist()
+        ]
+
+
+def from_neighbours(scores: "NDArray[numpy.float64]") -> "NDArray[numpy.float64]":
+    """What each message gains from the scores of the messages around it."""
+    import numpy
+
+    reach = len(_NEIGHBOUR_SHARES) // 2
+    gains = numpy.convolve(scores, _NEIGHBOUR_SHARES)[reach : reach + len(scores)]
+    return gains.astype(numpy.float64, copy=False)
 
 
 def _is_small_job(index: Index, messages: Log[Message], query: str) -> bool:
+    if "numpy" not in sys.modules:  # The first search imports it, which is slow.
+        return False
+    if len(messages) - len(index) > _INLINE_CHARACTERS // 10:
+        return False
     if len(messages) > _INLINE_MESSAGES or index.size(0, len(index)) > _INLINE_TERMS:
         return False
     characters = 10 * len(query)  # A word costs more to look up than to index.

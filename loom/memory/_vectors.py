@@ -1,6 +1,6 @@
 """The vectors that a conversation stores, and the passages that they stand for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 from attrs import field, frozen
@@ -30,6 +30,17 @@ class Vector:
     embedder: str
     passage: bytes
     values: bytes = field(repr=False)
+
+
+NO_VECTORS: Log[Vector] = Log()
+"""The one empty log, which is left out of a stored conversation. Use `extended` to add to it."""
+
+
+def extended(vectors: Log[Vector], added: Sequence[Vector]) -> Log[Vector]:
+    """`vectors` and then `added`. NO_VECTORS must never share a list with a longer log."""
+    if not added:
+        return vectors
+    return vectors.extended(added) if vectors else Log(added)
 
 
 def passages(message: Message) -> list[str]:
@@ -69,4 +80,4 @@ def joined(ours: Log[Vector], theirs: Log[Vector]) -> Log[Vector]:
         return theirs
     held = {(vector.embedder, vector.passage) for vector in ours}
     added = [vector for vector in theirs if (vector.embedder, vector.passage) not in held]
-    return ours.extended(added) if added else ours
+    return extended(ours, added)

@@ -79,7 +79,7 @@ async def test_a_chat_that_never_compacts_makes_no_call():
     memory, conversation = Memory(8000, embedder=(embedder := simulated())), Conversation()
     for message in talk(20):
         conversation = await memory.fit(conversation.append(message))
-    assert embedder.texts == embedder.queries == [] and not conversation.vectors
+    assert embedder.texts == embedder.queries == [] and "vectors" not in conversation.to_json()
 
 
 async def test_nothing_is_embedded_again_after_json_and_another_name_starts_afresh():
