@@ -53,7 +53,7 @@ def running_cost(comparisons: Sequence[Comparison]) -> str:
 
 def bill_against_loss(reports: Sequence[Report]) -> str:
     """A line for each policy, with a point for each budget. Nearer the origin is better."""
-    figure, axes = _chart("Unusable identifiers", "Tokens billed, on a log scale", height=4.2)
+    figure, axes = _chart("Unusable identifiers", "Tokens billed", height=4.2)
     for policy in policies_of(reports[0].comparisons):
         sums = {report.budget: totals(report.comparisons, policy) for report in reports}
         points = {b: (s["tokens_billed"], s["unusable_identifiers"]) for b, s in sums.items()}
@@ -77,13 +77,15 @@ def bill_against_loss(reports: Sequence[Report]) -> str:
                     color=colour,
                     weight="bold",
                 )
-    # One costly policy would otherwise squeeze the rest together.
-    axes.set_xscale("symlog", linthresh=1)
     axes.margins(x=0.12)
-    left, right = axes.get_xlim()
-    steps = (1, 1.5, 2, 3, 5, 7) if right < 15 * left else (1, 3)
-    axes.xaxis.set_major_locator(LogLocator(subs=steps))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    least, most = axes.dataLim.intervalx
+    if 0 < 3 * least < most:  # One costly policy would squeeze the rest together.
+        axes.set_xscale("log")
+        axes.set_xlabel("Tokens billed, on a log scale")
+        axes.minorticks_off()
+        steps = (1, 1.5, 2, 3, 5, 7) if most < 10 * least else (1, 3)
+        axes.xaxis.set_major_locator(LogLocator(subs=steps))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_ylim(0, max(axes.get_ylim()[1], 1))
     return _svg(figure)
 

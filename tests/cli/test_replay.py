@@ -88,6 +88,11 @@ def test_ledger_last_is_left_out_of_long_conversations_unless_asked_for(loom, sa
     assert "ledger last" in policies(loom, path, "--ledger-last")
 
 
+def test_bills_of_nothing_can_be_plotted(loom, save):
+    free = ("--cached-price=0", "--new-price=0", "--html=page.html")
+    assert loom("replay", save(to_openai(history())), "--budget=5", "--budget=900", *free).code == 0
+
+
 def test_every_format_gives_the_same_figures(loom, save):
     writers = (to_openai, to_openai_responses, to_anthropic, to_gemini)
     first, *others = [policies(loom, save(write(history()))) for write in writers]
