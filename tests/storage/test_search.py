@@ -11,6 +11,8 @@ from loom.errors import ConfigError
 from loom.storage import SQLite, StorageError, _vectors, open_database
 from loom.testing import SimulatedEmbedder
 from loom.vectors import unit_vectors
+from tests.released.stored import read_bytes
+from tests.released.test_threads import copy_to_postgres
 from tests.support import require
 
 C7 = ("customers", "c7")
@@ -283,6 +285,19 @@ async def test_workers_that_start_at_once_add_the_index_to_a_version_1_database(
         for _ in range(5):
             group.start_soon(work)
     assert sizes(raw) == [2, 4, 2]
+
+
+async def test_a_value_that_the_first_release_stored_is_found(vector_address, tmp_path):
+    is_postgres = "://" in vector_address
+    file = anyio.Path(tmp_path / "threads.db" if is_postgres else vector_address)
+    await file.write_bytes(read_bytes("threads.db"))
+    if is_postgres:
+        copy_to_postgres(file, vector_address)
+    embedder = SimulatedEmbedder([["greenhouse", "glasshouse"]])
+    async with open_database(vector_address, create=False, embedder=embedder) as db:
+        (item,) = await db.store.search(query="glasshouse", limit=1)
+    assert (item.namespace, item.value) == (("growers", "g1"), {"wing": "north"})
+    assert item.score > 0.4
 
 
 @pytest.mark.parametrize("by_meaning", [False, True])
