@@ -84,7 +84,7 @@ async def recall_blocks(
     text = await to_thread.run_sync(_answer, conversation, found, query, page, tokens)
     if not named or not has_files([named[0][1]]):
         return (Text(text),)
-    files = await to_thread.run_sync(_files_of, memory, conversation, named[0], tokens)
+    files = await to_thread.run_sync(_files_of, memory, conversation, named[0], text)
     is_file_page = 1 <= page <= len(files.groups)
     lines, group = [text], files.groups[page - 1] if is_file_page else ()
     if is_file_page and text.startswith(_NO_SUCH_PAGE):
@@ -97,14 +97,14 @@ async def recall_blocks(
 
 
 def _files_of(
-    memory: "Memory", conversation: Conversation, named: Numbered, page_tokens: int
+    memory: "Memory", conversation: Conversation, named: Numbered, page: str
 ) -> RecalledFiles:
     layout, (number, message) = conversation.view.layout, named
     try:
         room = memory.budget - memory.least(conversation, instructions=layout.instructions)
     except (BudgetError, FileTooLargeError):
         room = 0
-    room = int(room * _FILES_SHARE) - min(page_tokens, room // 10)
+    room = int(room * _FILES_SHARE) - estimate_tokens(page)
     position = layout.position(number) or 0
     return recalled_files(layout, position, message, memory.token_counter, room)
 
