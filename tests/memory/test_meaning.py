@@ -1,7 +1,10 @@
 """Memory with an embedder."""
 
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import anyio
@@ -16,6 +19,7 @@ from loom.message import Assistant, User
 from loom.storage import SQLite
 from loom.testing import ScriptedModel, SimulatedEmbedder
 from tests.embedders import minilm
+from tests.support import ROOT
 
 FACT = "The flat has a dual-band router."
 TOPICS = "bread tulips chess Lisbon taxes sailing opera puppies pottery soccer".split()  # noqa: SIM905
@@ -173,3 +177,13 @@ async def test_parallel_agents_share_their_vectors():
     state = AgentState(conversation=long_chat().append(User("wifi equipment")))
     vectors = (await builder.build().execute(state)).state.conversation.vectors
     assert len(embedder.texts) == len(vectors) == len(set(vectors)) == 303
+
+
+def test_the_example_finds_a_router_from_a_paraphrase_for_that_customer_alone(tmp_path):
+    minilm()
+    environment = {name: value for name, value in os.environ.items() if name != "LOOM_MODEL"}
+    command = [sys.executable, ROOT / "examples" / "remember_a_customer.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    same_customer, other_customer = done.stdout.split("c7/friday")[1].split("c8/friday")
+    assert "has a dual-band router" in same_customer and "router" not in other_customer
