@@ -18,6 +18,8 @@ from loom.storage._leases import IS_FREE, Lease, Leases
 from loom.storage._workers import Workers
 
 MAX_NAME_BYTES = 1000
+# The highest character has four bytes, so no name's ending sorts after this.
+_HIGHEST_ENDING = "\U0010ffff" * (MAX_NAME_BYTES // 4)
 
 # One statement, so that it sees one moment whatever is being written or pruned.
 _READ = """
@@ -40,7 +42,8 @@ _IS_STORED = """
     WHERE t.name = :name AND c.number = :number AND c.stamp = :stamp"""
 _LIST = """
     SELECT name, updated, done, step FROM loom_threads
-    WHERE number > 0 AND name > :after ORDER BY name LIMIT :limit"""
+    WHERE number > 0 AND name > :after AND name BETWEEN :prefix AND :prefix_end
+    ORDER BY name LIMIT :limit"""
 _EXPIRED = """
     SELECT id, name FROM loom_threads
     WHERE id > :after AND updated <= :cutoff AND (done OR :unfinished)
@@ -123,12 +126,20 @@ class SqlCheckpointer:
         """Return a thread's latest state as JSON data, or None if there is no such thread."""
         return await anyio.to_thread.run_sync(replay_state, thread, await self.read(thread))
 
-    async def list_threads(self, *, limit: int | None = None, after: str = "") -> list[ThreadInfo]:
-        """List threads in the order of their ids. For the next page, pass the last as `after`."""
+    async def list_threads(
+        self, *, prefix: str = "", limit: int | None = None, after: str = ""
+    ) -> list[ThreadInfo]:
+        """List the threads whose ids start with `prefix`, in the order of their ids.
+
+        For the next page, pass the last id as `after`.
+        """
         check_positive("limit", limit)
+        if prefix != "":
+            _check_name(prefix)
+        span = {"prefix": prefix, "prefix_end": prefix + _HIGHEST_ENDING, "after": after}
 
         def read(sql: Sql) -> list[ThreadInfo]:
-            rows = sql(_LIST, {"after": after, "limit": limit or 2**62})
+            rows = sql(_LIST, {**span, "limit": limit or 2**62})
             return [
                 ThreadInfo(name, datetime.fromtimestamp(updated, UTC), bool(done), steps)
                 for name, updated, done, steps in rows
@@ -143,11 +154,26 @@ class SqlCheckpointer:
             ThreadBusyError: A run still held the thread after `wait` seconds.
         """
         _check_name(thread)
-        async with self._leases.lease(thread, wait) as lease:
-            existed = await lease.take(self._erase)
-            self.cache.discard(thread)
+        existed = await self._erase_when_free(thread, wait)
         await self._workers.scrub()
         return existed
+
+    async def delete_threads(self, prefix: str, *, wait: float = 60.0) -> int:
+        """Erase every thread whose id starts with `prefix`, and return how many there were.
+
+        End the prefix with your separator: "c7" also matches "c70/1", and "c7/" does not.
+
+        Raises:
+            ConfigError: `prefix` is empty.
+            ThreadBusyError: A run still held one of the threads after `wait` seconds.
+        """
+        if not prefix:
+            raise ConfigError("delete_threads needs a prefix. An empty one matches every thread.")
+        threads = await self.list_threads(prefix=prefix)
+        try:
+            return sum([await self._erase_when_free(thread.id, wait) for thread in threads])
+        finally:
+            await self._workers.scrub()
 
     async def prune(self, *, older_than: timedelta, include_unfinished: bool = False) -> Pruned:
         """Erase the threads that were last saved at least `older_than` ago.
@@ -199,6 +225,12 @@ class SqlCheckpointer:
         replaced = await self._workers.transact(thread, replace)
         await self._workers.scrub()
         return count if replaced else 0
+
+    async def _erase_when_free(self, thread: str, wait: float) -> bool:
+        async with self._leases.lease(thread, wait) as lease:
+            existed = await lease.take(self._erase)
+            self.cache.discard(thread)
+        return existed
 
     def _erase(self, sql: Sql, row: int) -> bool:
         """Delete the thread in a row of `loom_threads`. Return whether it had ever been saved."""

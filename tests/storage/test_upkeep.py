@@ -150,3 +150,21 @@ async def test_other_tasks_run_while_a_thread_is_replayed(db, monkeypatch, metho
     monkeypatch.setattr(_checkpointer, function, needs_the_loop)
     assert await getattr(db.checkpointer, method)("t")
     assert loop_ran
+
+
+async def test_threads_are_listed_and_deleted_by_prefix(db, other):
+    inside = ["c_/", "c_/1", "c_/é", "c_/" + "\U0010ffff" * 249]
+    outside = ["C_/1", "c7/1", "c_", "c_0/1", "x/c_/1"]
+    graph = chain(other, a=returns(None))
+    for name in inside + outside:
+        await graph.execute(State(), thread=name)
+
+    async def listed(**options):
+        return [thread.id for thread in await db.checkpointer.list_threads(**options)]
+
+    assert await listed(prefix="c_/") == inside
+    assert await listed(prefix="c_/", after="c_/", limit=2) == inside[1:3]
+    with pytest.raises(ConfigError, match="every thread"):
+        await db.checkpointer.delete_threads("")
+    assert await db.checkpointer.delete_threads("c_/") == len(inside)
+    assert await listed() == outside and await graph.load("c_/1") is None
