@@ -44,7 +44,8 @@ def uvicorn(factory, folder, **variables):
     with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "log").open("w") as log:
         port, descriptor = listener.getsockname()[1], listener.fileno()
         options = f"--factory {factory} --workers 2 --fd {descriptor} --timeout-keep-alive 600"
-        options += f" --timeout-worker-healthcheck {PATIENCE}"
+        # Long enough for a busy machine, but uvicorn may take this long to replace a dead worker.
+        options += " --timeout-worker-healthcheck 15"
         process = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "examples", *options.split()],
             cwd=folder,

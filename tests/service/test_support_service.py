@@ -159,22 +159,6 @@ def test_a_refund_is_finished_and_saved_after_a_disconnect(service, cases):
     assert service.lines(f"{order}.paid") == ["acme 4900"]
 
 
-def test_a_worker_that_is_killed_during_a_refund_never_causes_a_second(service, cases):
-    here, there = cases
-    order, pause = ask_for_refund(here)
-    waiting_order, waiting_pause = ask_for_refund(here.but(name="2"))
-    with service.holding(order) as reached, here.open("review", pause=pause, approved=True) as cut:
-        os.kill(reached(), signal.SIGKILL)
-        with pytest.raises(httpx.TransportError):
-            list(cut)
-
-    assert there.review(pause) == [("error", "no_such_pause")]
-    assert text(there.say("Hello, are you there?"))
-    assert "unknown" in stored(service, there)
-    assert len(service.lines(f"{order}.reached")) == 1 and not service.lines(f"{order}.paid")
-    assert waiting_order in text(there.but(name="2").review(waiting_pause))
-
-
 def test_erasing_a_customer_leaves_nothing_of_theirs_and_all_of_the_others(service, cases):
     here, there = cases
     secret = uuid.uuid4().hex
@@ -193,3 +177,19 @@ def test_erasing_a_customer_leaves_nothing_of_theirs_and_all_of_the_others(servi
     if "://" not in service.address:
         files = list(Path(service.address).parent.iterdir())
         assert files and not any(secret.encode() in file.read_bytes() for file in files)
+
+
+def test_a_worker_that_is_killed_during_a_refund_never_causes_a_second(service, cases):
+    here, there = cases
+    order, pause = ask_for_refund(here)
+    waiting_order, waiting_pause = ask_for_refund(here.but(name="2"))
+    with service.holding(order) as reached, here.open("review", pause=pause, approved=True) as cut:
+        os.kill(reached(), signal.SIGKILL)
+        with pytest.raises(httpx.TransportError):
+            list(cut)
+
+    assert there.review(pause) == [("error", "no_such_pause")]
+    assert text(there.say("Hello, are you there?"))
+    assert "unknown" in stored(service, there)
+    assert len(service.lines(f"{order}.reached")) == 1 and not service.lines(f"{order}.paid")
+    assert waiting_order in text(there.but(name="2").review(waiting_pause))
