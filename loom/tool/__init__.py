@@ -3,6 +3,7 @@
 from loom.tool._errors import McpError, ToolError
 from loom.tool._function import FunctionTool, tool
 from loom.tool._mcp import HttpServer, McpTool, StdioServer, mcp_tools
+from loom.tool._results import result_schema
 from loom.tool._tool import Briefing, Tool, ToolContext
 from loom.tool._typed import TypedArguments
 
@@ -18,5 +19,6 @@ __all__ = [
     "ToolError",
     "TypedArguments",
     "mcp_tools",
+    "result_schema",
     "tool",
 ]

@@ -5,14 +5,27 @@ This imports pydantic, which is slow to load, so it is imported when the first t
 
 import dataclasses
 import inspect
+import sys
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, reduce
 from inspect import Parameter
 from operator import or_
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    NotRequired,
+    Required,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import attrs
+import typing_extensions
 from pydantic import AfterValidator, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -151,11 +164,24 @@ def _for_pydantic(hint: Any, converted: dict[type, Any]) -> Any:
     """
     if isinstance(hint, type) and attrs.has(hint):
         return converted.get(hint) or _dataclass_for(hint, converted)
+    if sys.version_info < (3, 12) and typing.is_typeddict(hint):
+        return converted.get(hint) or _typed_dict_for(hint, converted)
     origin, given = get_origin(hint), get_args(hint)
     arguments = tuple(_for_pydantic(argument, converted) for argument in given)
     if all(new is old for new, old in zip(arguments, given, strict=True)):
         return hint
-    return reduce(or_, arguments) if origin in (Union, UnionType) else origin[arguments]
+    if origin in (Union, UnionType):
+        return reduce(or_, arguments)
+    return origin[arguments[0] if origin in (Required, NotRequired) else arguments]
+
+
+def _typed_dict_for(kind: Any, converted: dict[type, Any]) -> Any:
+    """A copy of a `typing.TypedDict`, which pydantic refuses on Python 3.11."""
+    stand_in = converted[kind] = cast(Any, typing_extensions.TypedDict)(kind.__name__, {})
+    hints = get_type_hints(kind, include_extras=True)
+    stand_in.__annotations__ = {key: _for_pydantic(hint, converted) for key, hint in hints.items()}
+    stand_in.__required_keys__, stand_in.__doc__ = kind.__required_keys__, kind.__doc__
+    return stand_in
 
 
 def _dataclass_for(kind: type, converted: dict[type, Any]) -> Any:
