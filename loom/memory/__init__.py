@@ -5,6 +5,7 @@ from loom.memory._conversation import Conversation
 from loom.memory._digest import DigestMaterial, DigestWriter, QuotingDigestWriter
 from loom.memory._errors import ConversationFormatError, SummaryError, SummaryRefusedError
 from loom.memory._files import RequestLimits
+from loom.memory._inner_calls import InnerCall
 from loom.memory._layout import View
 from loom.memory._ledger import Ledger, LedgerEntry, Tools, reference
 from loom.memory._ledger_window import ledger_last
@@ -35,6 +36,7 @@ __all__ = [
     "ConversationFormatError",
     "DigestMaterial",
     "DigestWriter",
+    "InnerCall",
     "Judge",
     "Keep",
     "Ledger",

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from loom.codec import Lineage, Log
+from loom.memory._inner_calls import searched_text
 from loom.message import Message
-from loom.message.clip import full_text
 from loom.text import iter_terms
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Index:
     def add(self, message: Message) -> None:
         """Index the log's next message."""
         position = len(self)
-        counts = Counter(iter_terms(full_text(message)))
+        counts = Counter(iter_terms(searched_text(message)))
         once = _POSTING.pack(position * _COUNTS + 1)
         for term, count in counts.items():
             posting = _POSTING.pack(position * _COUNTS + min(count, _COUNTS - 1))

@@ -12,6 +12,7 @@ from attrs import define, evolve, frozen
 from cachetools import LRUCache, cached
 
 from loom.codec import Json
+from loom.memory._inner_calls import InnerCall
 from loom.memory._ledger import Tools, call_text, changing_tools, paired, reference
 from loom.memory._pieces import SHORT, Piece, split_text
 from loom.memory._records import split_json
@@ -184,6 +185,7 @@ def quotes_of(messages: Iterable[Numbered], tools: Tools = ()) -> Iterator[Quote
     changes_things = changing_tools(tools)
     for number, message, call in paired(messages):
         if isinstance(message, ToolResult):
+            yield from _inner_changes(number, message)
             text = full_text(message).strip() or "(empty)"
             error = " ERROR" if message.is_error else ""
             if call is None:
@@ -201,6 +203,14 @@ def quotes_of(messages: Iterable[Numbered], tools: Tools = ()) -> Iterator[Quote
         for block in message.content:
             if not isinstance(block, Text | ToolCall) and (text := block_text(block).strip()):
                 yield Quote(number, Kind.OTHER, "attachment:", text)
+
+
+def _inner_changes(number: int, result: ToolResult) -> Iterator[Quote]:
+    """The changes that a tool made through other tools. Its reads are left to `recall`."""
+    for inner in InnerCall.all_in(result):
+        if inner.changes_things:
+            label = f"{_brief(inner.call)} ={' ERROR' * inner.is_error}"
+            yield Quote(number, Kind.CHANGE, label, inner.result.strip() or "(empty)", inner.call)
 
 
 def best_pieces(quote: Quote, query: str, tokens: int) -> set[int]:

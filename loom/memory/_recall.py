@@ -5,12 +5,14 @@ another speaker's.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from anyio import to_thread
 
 from loom.memory._conversation import Conversation
+from loom.memory._inner_calls import InnerCall
 from loom.memory._ledger import reference
 from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
 from loom.memory._recalled_files import RecalledFiles, recalled_files
@@ -45,6 +47,7 @@ RECALL_DESCRIPTION = (
 _NO_SUCH_PAGE = "There is no page"
 _FILES_SHARE = 0.85  # of the room; a compaction would clip a result with much more
 _MATCHES = 12
+_INNER_MATCHES = 3  # for each message
 _CANDIDATES = 4 * _MATCHES  # Earlier searches are among them, and are then left out.
 _LEAST_PAGE_TOKENS = 50
 _LEAST_PAGE_CHARACTERS = 160  # Half a page is longer than any label, so no label is cut.
@@ -126,7 +129,7 @@ def _answer(
         passages = [
             _passage(number, author, text)
             for number, message in named
-            for author, text in _texts_by_author(message).items()
+            for author, text in (_texts_by_author(message) | _inner_texts(message)).items()
         ]
         text = "\n".join(passages) or "That message was removed from this conversation."
     return _page(text, page, tokens)
@@ -157,6 +160,25 @@ def _texts_by_author(message: Message) -> dict[str, str]:
     return {author: "\n".join(parts) for author, parts in texts.items()} or {speaker: ""}
 
 
+def _inner_texts(message: Message) -> dict[str, str]:
+    """The calls that a tool made to other tools, each under a label of its own."""
+    calls = enumerate(InnerCall.all_in(message), 1)
+    return {f"tool, inner call {count}": call.text for count, call in calls}
+
+
+def _best_inner_texts(message: Message, query: str) -> dict[str, str]:
+    """The inner calls that hold the query itself, or else the rarest of its terms."""
+    texts, wanted = _inner_texts(message), set(iter_terms(query))
+    shared = {label: wanted.intersection(iter_terms(text)) for label, text in texts.items()}
+    holders = Counter(term for found in shared.values() for term in found)
+    scores = {
+        label: (bool(_locate(texts[label], query.strip())), sum(1 / holders[t] for t in found))
+        for label, found in shared.items()
+    }
+    best = sorted(scores, key=scores.__getitem__, reverse=True)[:_INNER_MATCHES]
+    return {label: texts[label] for label in best if any(scores[label])}
+
+
 def _passage(number: int, label: str, text: str) -> str:
     # splitlines knows every character that can start a new line, such as \r and U+2028.
     return "\n> ".join([f"[{reference(number)} {label}]", *text.splitlines()])
@@ -164,7 +186,7 @@ def _passage(number: int, label: str, text: str) -> str:
 
 def _excerpts(number: int, message: Message, query: str, tokens: int) -> list[str]:
     """The parts of a message that match `query`. A match by meaning shares no word with it."""
-    texts = _texts_by_author(message)
+    texts = _texts_by_author(message) | _best_inner_texts(message, query)
     if len(texts) > 1:
         texts = {author: text for author, text in texts.items() if _mentions(text, query)} or texts
     return [_excerpt(number, author, text, query, tokens) for author, text in texts.items()]

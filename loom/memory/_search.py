@@ -14,8 +14,9 @@ from attrs import frozen
 
 from loom.codec import Log
 from loom.memory._index import Index, Postings, index_of
+from loom.memory._inner_calls import InnerCall, searched_text
 from loom.message import Document, Message
-from loom.message.clip import block_text, full_text
+from loom.message.clip import block_text
 from loom.text import iter_terms, terms
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def _as_log(messages: Sequence[Message]) -> Log[Message]:
 def _search_punctuation(messages: Log[Message], query: str, limit: int) -> list[Match]:
     """The newest messages that hold a query such as `=>`, which has no terms and so no weight."""
     newest_first = reversed(range(len(messages)))
-    found = (position for position in newest_first if query in full_text(messages[position]))
+    found = (position for position in newest_first if query in searched_text(messages[position]))
     return [Match(position, 0.0) for position in islice(found, limit)]
 
 
@@ -214,7 +215,7 @@ class _Ranking:
         for position in positions:
             if (size := self._index.size(position, position + 1)) <= terms_left:
                 terms_left -= size
-                if self._query in full_text(self._messages[position]).casefold():
+                if self._query in searched_text(self._messages[position]).casefold():
                     found.add(position)
         return found
 
@@ -244,7 +245,9 @@ def _is_small_job(index: Index, messages: Log[Message], query: str) -> bool:
     if len(messages) > _INLINE_MESSAGES or index.size(0, len(index)) > _INLINE_TERMS:
         return False
     characters = 10 * len(query)  # A word costs more to look up than to index.
-    for block in (block for message in messages[len(index) :] for block in message.content):
+    unread = messages[len(index) :]
+    characters += sum(10 + len(call.result) for m in unread for call in InnerCall.all_in(m))
+    for block in (block for message in unread for block in message.content):
         if characters > _INLINE_CHARACTERS:
             break
         characters += len(block.data or "") if type(block) is Document else len(block_text(block))
