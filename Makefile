@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-live test-install test-lowest check bench
 
-demo: .venv/plain
+demo: .venv/demo
 	@$(BIN)/python examples/demo.py
 
 test: .venv/dev
@@ -31,6 +31,10 @@ bench: .venv-bench/ready
 .venv/plain: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/demo: .venv/plain
+	$(BIN)/pip install --quiet --editable '.[code]'
 	@touch $@
 
 .venv/dev: .venv/plain

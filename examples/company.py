@@ -1,4 +1,4 @@
-"""A generated company, its tools, and a simulated analyst who uses them."""
+"""A generated company, its tools, and two simulated models that use them."""
 
 import json
 import random
@@ -72,5 +72,25 @@ def analyst(window: Sequence[Message]) -> Assistant:
             if ("get_tenure", name) not in known:
                 return fetch("get_tenure", name=name)
         averages[team] = mean(int(known["get_tenure", n][0]) for n in known["list_members", team])
+    best = max(averages, key=lambda team: averages[team])
+    return Assistant(f"{best} has the highest average tenure: {averages[best]:.1f} years.")
+
+
+PROGRAM = """\
+import asyncio
+
+averages = {}
+for team in await list_teams():
+    years = await asyncio.gather(*[get_tenure(name) for name in await list_members(team)])
+    averages[team] = sum(years) / len(years)
+averages
+"""
+
+
+def programmer(window: Sequence[Message]) -> Assistant:
+    """Sends a program that was written in advance, and answers from its result."""
+    if not isinstance(window[-1], ToolResult):
+        return Assistant([ToolCall("call_0", "run_code", {"code": PROGRAM})])
+    averages = json.loads(window[-1].text)
     best = max(averages, key=lambda team: averages[team])
     return Assistant(f"{best} has the highest average tenure: {averages[best]:.1f} years.")

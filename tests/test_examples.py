@@ -44,6 +44,7 @@ def example(name):
         ("gather_and_write", r"write: Staff news: \w+ has the highest.*from 3 messages"),
         ("support_bot", r"Waiting for approval.*4471 is refunded.*router: the dual-band RX-5400"),
         ("demo", r"trimming[^\n]*none in 200.*ledger[^\n]* 0  right.*Memory[^\n]* 0  right"),
+        ("demo", r"model calls.*\ncode +2 [^\n]* 0  right"),
     ],
 )
 def test_the_example_runs_on_its_simulated_model_and_says_so(run, name, expected):

@@ -1,5 +1,6 @@
 """Ready-made agents: the tool loop as a node, a graph or a tool."""
 
+from loom.agent._code_action import code_action
 from loom.agent._errors import LimitError, MaxIterationsError, NoAnswerError, UnknownPriceError
 from loom.agent._facts import fact_tools
 from loom.agent._inner import InnerCalls
@@ -29,6 +30,7 @@ __all__ = [
     "approve",
     "ask",
     "build_agent",
+    "code_action",
     "deny",
     "fact_tools",
     "redact",

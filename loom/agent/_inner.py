@@ -4,10 +4,9 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 
-from attrs import evolve
-
 from loom.agent._runner import CallPaused, CallRunner
 from loom.agent._scopes import Scope
+from loom.agent._updates import READS
 from loom.agent._usage import Limits, Meter
 from loom.agent._workspace import InnerHost, Workspace
 from loom.codec import Json, JsonObject
@@ -16,6 +15,8 @@ from loom.message import Assistant, Message, ToolCall, ToolResult, User
 from loom.message.clip import compact_json
 from loom.message.history import unit_end
 from loom.tool import Tool, ToolError
+
+_OTHER_CALLS = "when it was resumed, it asked for other calls than it had before."
 
 
 class InnerCalls:
@@ -61,7 +62,7 @@ class InnerCalls:
             self._runner.append(self._reply_of(calls))
             question = await self._runner.run(calls)
         elif _asked_in(log[start]) != _described(calls):
-            raise ToolError("when it was resumed, it asked for other calls than it had before.")
+            raise ToolError(_OTHER_CALLS)
         elif unit_end(log, start) == len(log):
             question = await self._runner.run_waiting()
         if question:
@@ -70,12 +71,21 @@ class InnerCalls:
         self._position = unit_end(log, start)
         return [m for m in log[start : self._position] if isinstance(m, ToolResult)]
 
+    def finish(self) -> None:
+        """Say that no more calls follow. Raises `ToolError` if an earlier run had made more."""
+        if self._position < len(self._work.seen.messages):
+            raise ToolError(_OTHER_CALLS)
+
     def _reply_of(self, calls: Sequence[ToolCall]) -> Assistant:
-        reply, names = Assistant(calls), {call.name for call in calls}
-        if any(tool.approval and tool.name in names for tool in self._work.scope.tools):
+        names = {call.name for call in calls}
+        called = [tool for tool in self._work.scope.tools if tool.name in names]
+        metadata: dict[str, Json] = {}
+        if reads := [tool.name for tool in called if not tool.changes_things]:
+            metadata[READS] = reads
+        if any(tool.approval for tool in called):
             # A reviewer may edit the calls, and a replay will still ask for the original ones.
-            return evolve(reply, metadata={"asked": _described(calls)})
-        return reply
+            metadata["asked"] = _described(calls)
+        return Assistant(calls, metadata=metadata or None)
 
 
 def _described(calls: Sequence[ToolCall]) -> str:
@@ -84,4 +94,4 @@ def _described(calls: Sequence[ToolCall]) -> str:
 
 def _asked_in(reply: Message) -> Json:
     assert isinstance(reply, Assistant)
-    return reply.metadata["asked"] if reply.metadata else _described(reply.tool_calls)
+    return (reply.metadata or {}).get("asked") or _described(reply.tool_calls)

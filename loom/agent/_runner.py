@@ -29,7 +29,7 @@ from loom.message.history import exchange_start, find_request, unknown_outcome
 from loom.stream import ToolFinished, ToolStarted, current_writer, emit, events_from
 from loom.tool import Tool, ToolContext, ToolError
 
-_EDITED = "loom_edited"
+EDITED = "loom_edited"
 
 
 class CallPaused(Exception):
@@ -258,7 +258,7 @@ class CallRunner:
         """Save the first waiting call's result, with a remark if a reviewer has edited the call."""
         if self.work.progress.started and self.work.progress.args is not None:
             remark = Text(f"\n[A reviewer changed the arguments of this call to {call.args_json}.]")
-            metadata = {**(result.metadata or {}), _EDITED: True}
+            metadata = {**(result.metadata or {}), EDITED: True}
             result = evolve(result, content=[*result.content, remark], metadata=metadata)
         await self._save_results(result)
         return result
@@ -273,4 +273,4 @@ class CallRunner:
 
 def went_as_asked(results: Iterable[ToolResult]) -> bool:
     """Whether none of these calls failed, or was edited by a reviewer."""
-    return not any(result.is_error or _EDITED in (result.metadata or {}) for result in results)
+    return not any(result.is_error or EDITED in (result.metadata or {}) for result in results)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from attrs import evolve
@@ -12,12 +12,16 @@ from loom.agent._state import INNER_NODE, AgentState, Progress, StateT
 from loom.codec import JsonObject, Log
 from loom.errors import ConfigError
 from loom.graph import Pause, Update
-from loom.memory import Conversation
+from loom.memory import Conversation, InnerCall
 from loom.message import Assistant, Block, ToolCall, ToolResult, User
-from loom.message.clip import brief
+from loom.message.clip import brief, full_text
 from loom.message.history import take_call, unknown_outcome
 
 _MAX_CALLS_LISTED = 50
+_MOVED_ON = "the user moved on."
+
+READS = "reads"
+"""In the metadata of an inner reply, the names of its calls that change nothing."""
 
 
 def ask(request: str | Iterable[Block] | User) -> Update[StateT]:
@@ -29,16 +33,16 @@ def ask(request: str | Iterable[Block] | User) -> Update[StateT]:
     return Update(lambda s: evolve(s, conversation=_closed(s).append(message), progress={}))
 
 
-def _closed(state: AgentState) -> Conversation:
+def _closed(state: AgentState, reason: str = _MOVED_ON) -> Conversation:
     """The conversation, with a result for each call that an unfinished node left waiting."""
     conversation = state.conversation
     for progress in state.progress.values():
         conversation = conversation.append(*progress.apart or ())
         for index, call in enumerate(waiting_calls(conversation.messages)):
             if index or not progress.started:
-                result = not_run(call, "the user moved on.")
+                result = not_run(call, reason)
             elif progress.inner and INNER_NODE in progress.inner.progress:
-                result = cut_short(call, "the user moved on.", progress.inner)
+                result = cut_short(call, reason, progress.inner)
             else:
                 result = unknown_outcome(call)
             conversation = conversation.append(result)
@@ -46,22 +50,40 @@ def _closed(state: AgentState) -> Conversation:
 
 
 def cut_short(call: ToolCall, reason: str, inner: AgentState | None) -> ToolResult:
-    """The result of a `CompositeTool` that did not finish. It says which calls it had made."""
-    lines = [f"{call.name} did not finish: {reason}"]
-    if made := list(_call_lines(_closed(inner))) if inner else []:
-        which = "the last of its calls" if len(made) > _MAX_CALLS_LISTED else "its calls"
-        lines += [f"These were {which}, and their effects stand:", *made[-_MAX_CALLS_LISTED:]]
-    return ToolResult("\n".join(lines), call.id, is_error=True)
+    """The result of a `CompositeTool` that did not finish. It says what may have changed."""
+    calls = inner_calls_of(inner)
+    text = "\n".join([f"{call.name} did not finish: {reason}", *change_lines(calls)])
+    metadata = InnerCall.as_metadata(calls) if calls else None
+    return ToolResult(text, call.id, is_error=True, metadata=metadata)
 
 
-def _call_lines(conversation: Conversation) -> Iterator[str]:
+def inner_calls_of(inner: AgentState | None) -> list[InnerCall]:
+    """The calls in a `CompositeTool`'s saved state, each with its outcome."""
+    calls: list[InnerCall] = []
     waiting: list[ToolCall] = []
-    for message in conversation.messages:
+    reads: object = None
+    for message in _closed(inner, "its caller had stopped.").messages if inner else ():
         if isinstance(message, Assistant):
-            waiting = list(message.tool_calls)
+            waiting, reads = list(message.tool_calls), (message.metadata or {}).get(READS)
         elif isinstance(message, ToolResult) and (call := take_call(waiting, message)):
-            outcome = "ERROR " * message.is_error + brief(message.text, 300)
-            yield f"- {call.name} {brief(call.args_json, 300)} = {outcome}"
+            changes = not (isinstance(reads, list | tuple) and call.name in reads)
+            text = full_text(message)
+            calls.append(InnerCall(call.name, call.args, text, message.is_error, changes))
+    return calls
+
+
+def change_lines(calls: Sequence[InnerCall]) -> list[str]:
+    """What to tell the model of those of `calls` that may have changed things."""
+    changes = [call for call in calls if call.changes_things]
+    if not changes:
+        return ["It changed nothing."]
+    lines = ["These calls may have changed things, and nothing was undone:"]
+    if (earlier := len(changes) - _MAX_CALLS_LISTED) > 0:
+        lines.append(f"({earlier} earlier ones are not listed. Use recall to find them.)")
+    for change in changes[-_MAX_CALLS_LISTED:]:
+        outcome = "ERROR " * change.is_error + brief(change.result, 300)
+        lines.append(f"- {change.name} {brief(change.call.args_json, 300)} = {outcome}")
+    return lines
 
 
 def approve(pause: Pause, *, args: JsonObject | None = None) -> Update[StateT]:
