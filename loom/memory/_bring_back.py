@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from loom.memory._conversation import Conversation
+from loom.memory._ledger import reference
 from loom.memory._pieces import sentences
-from loom.memory._quotes import best_pieces, quoted, quotes_of
+from loom.memory._quotes import Quote, best_pieces, identifiers, quoted, quotes_of
 from loom.memory._search import Match
 from loom.message import Assistant, ToolResult
 from loom.message.counting import estimate_tokens
@@ -26,6 +27,8 @@ _CLOSE = 0.25
 _CLOSENESS_LEAD = 1.6
 _CLOSENESS_LEAD_FOR_A_QUESTION = 1.1
 _LONGEST_QUOTE = 200  # tokens
+_MOST_LOOKUPS = 2
+_LONGEST_LOOKUP = 1500  # characters
 _QUESTION_MARKS = ("?", "？", "؟")
 
 
@@ -47,7 +50,11 @@ def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]
     query = log[request].text
     others = [match for match in matches if log[match.position].text != query]
     whole = {*layout.positions(log)}.difference(dict(layout.clipped))
-    return _stands_out(
+    has_hidden_result = any(
+        match.position not in whole and isinstance(log[match.position], ToolResult)
+        for match in others
+    )
+    return bool(has_hidden_result and identifiers(query)) or _stands_out(
         query,
         [match for match in others if match.position not in whole],
         [match for match in others if match.position in whole],
@@ -70,7 +77,8 @@ def quotation(
 ) -> str:
     """The matches that are out of sight, quoted in about `tokens`.
 
-    It is empty unless one of them is strong, and clearly stronger than all that the window shows.
+    One of them must be strong, and clearly stronger than all that the window shows. Failing that,
+    only the results of calls that looked up an identifier in the request are quoted.
     """
     log, layout = conversation.messages, conversation.view.layout
     query = log[request].text
@@ -89,7 +97,9 @@ def quotation(
             shown.append(match)
 
     if not _stands_out(query, [match for match, _ in hidden[:_LEADING]], shown):
-        return ""
+        hidden = _lookups(
+            conversation, query, [m for m in matches if m.position not in whole], already
+        )
     tokens -= estimate_tokens(_HEADING)
     chosen = []
     for match, line in hidden:
@@ -101,16 +111,40 @@ def quotation(
     return "\n".join([_HEADING, *(line for _, line in chosen)]) if chosen else ""
 
 
+def _lookups(
+    conversation: Conversation, query: str, matches: Sequence[Match], already: str
+) -> list[tuple[Match, str]]:
+    """The short results of calls that took an identifier in `query`, unless `already` has them."""
+    log, named, found = conversation.messages, set(identifiers(query)), []
+    for match in matches if named else ():
+        if isinstance(log[match.position], ToolResult):
+            found += [
+                (match, quote)
+                for quote in _quotes_at(conversation, match.position)
+                if quote.call and named.intersection(identifiers(quote.label))
+            ]
+    # An identifier that many calls took, such as the user's own, singles out none of them.
+    return [
+        (match, quote.render(range(len(quote.pieces))))
+        for match, quote in (found if len(found) <= _MOST_LOOKUPS else ())
+        if len(quote.text) <= _LONGEST_LOOKUP and f"\n{reference(quote.number)} " not in already
+    ]
+
+
+def _quotes_at(conversation: Conversation, position: int) -> Iterator[Quote]:
+    """The quotes of one message. A call is quoted only with its result."""
+    log, number = conversation.messages, conversation.view.layout.number(position)
+    exchange = conversation.numbered(range(exchange_start(log, position), position + 1))
+    for quote in quotes_of(exchange):
+        if quote.number == number and (quote.call is None or isinstance(log[position], ToolResult)):
+            yield quote
+
+
 def _new_lines(
     conversation: Conversation, position: int, query: str, already: str, tokens: int
 ) -> Iterator[str]:
     """The parts of a message that match `query`, unless `already` shows them."""
-    log, number = conversation.messages, conversation.view.layout.number(position)
-    for quote in quotes_of(
-        conversation.numbered(range(exchange_start(log, position), position + 1))
-    ):
-        # A call is quoted only with its result.
-        if quote.number == number and (quote.call is None or isinstance(log[position], ToolResult)):
-            chosen = best_pieces(quote, query, min(tokens, _LONGEST_QUOTE) - quote.label_tokens)
-            if any(quoted(quote.pieces[index].text) not in already for index in chosen):
-                yield quote.render(chosen)
+    for quote in _quotes_at(conversation, position):
+        chosen = best_pieces(quote, query, min(tokens, _LONGEST_QUOTE) - quote.label_tokens)
+        if any(quoted(quote.pieces[index].text) not in already for index in chosen):
+            yield quote.render(chosen)

@@ -4,7 +4,7 @@ from anyio import to_thread
 from attrs import evolve, frozen
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestMaterial, DigestWriter
+from loom.memory._digest import DigestMaterial, DigestWriter, text_room
 from loom.memory._layout import Layout
 from loom.memory._ledger import Tools
 from loom.memory._pieces import opening_of
@@ -78,7 +78,7 @@ class Compaction:
         layout = await to_thread.run_sync(self._with_summary_shown, plan, layout)
         material = self._material(plan, layout)
         text = await self.writer.write(material) if material.tokens > 0 else ""
-        layout = await to_thread.run_sync(self._with_digest, plan, layout, text, material.tokens)
+        layout = await to_thread.run_sync(self._with_digest, plan, layout, text, material)
         # A large request squeezes the digest for one turn. That must not lose its oldest entries.
         squeezed = 2 * len(layout.shown) < len(material.previous) and 2 * plan.room < self.budget
         return evolve(layout, held_back=material.previous) if squeezed else layout
@@ -117,6 +117,7 @@ class Compaction:
         before = conversation.view.layout
         free = self._free(plan, evolve(layout, shown="…"))
         free = max(free - int(plan.room * _LEAST_GROWTH), free // 2)
+        tokens, counter = text_room(min(plan.digest, free), self.counter)
         return DigestMaterial(
             conversation=conversation,
             previous=before.held_back or before.shown,
@@ -125,16 +126,19 @@ class Compaction:
                 (layout.number(p), clipped.get(p, conversation.messages[p])) for p in plan.staying
             ],
             tools=self.tools,
-            tokens=min(plan.digest, free),
-            token_counter=self.counter,
+            tokens=tokens,
+            token_counter=counter,
         )
 
-    def _with_digest(self, plan: Plan, layout: Layout, text: str, tokens: int) -> Layout:
+    def _with_digest(
+        self, plan: Plan, layout: Layout, text: str, material: DigestMaterial
+    ) -> Layout:
         """`layout` with a writer's text, less as many of its first lines as it takes to fit."""
         lines = text.splitlines()
         while lines:
             written = evolve(layout, shown="\n".join(lines))
-            if self.counter(User(written.shown)) <= tokens and self._free(plan, written) >= 0:
+            size = material.token_counter(User(written.shown))
+            if size <= material.tokens and self._free(plan, written) >= 0:
                 return written
             lines = lines[1 + len(lines) // 16 :]
         return layout

@@ -14,7 +14,7 @@ from loom.memory._quotes import Kind, Numbered, Quote, quotes_of
 from loom.memory._selection import Selection, select
 from loom.message import TokenCounter, ToolSpec, User
 from loom.message.clip import full_text
-from loom.message.counting import estimate_tokens
+from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
 from loom.message.history import exchange_start, unit_end
 
 _SAID = "Said earlier:"
@@ -68,19 +68,29 @@ class QuotingDigestWriter:
         return await to_thread.run_sync(lambda: "\n".join(write_sections(material)).strip())
 
 
-def write_sections(material: DigestMaterial, share: float = 0.5) -> tuple[str, str]:
+def text_room(tokens: int, counter: TokenCounter) -> tuple[int, TokenCounter]:
+    """The room for a digest's text, and the counter to hold it to.
+
+    A counter of messages gives any text the same size, so an estimate bounds the text instead.
+    """
+    counts_messages = counter(User("a")) == counter(User("a b " * 50))
+    return (_USEFUL_SIZE, DEFAULT_COUNTER) if counts_messages and tokens >= 0 else (tokens, counter)
+
+
+def write_sections(material: DigestMaterial, *, every_call: bool = False) -> tuple[str, str]:
     """The digest in two parts: what was said, and the calls. Either may be empty.
 
-    Every token is paid for on each request, so it usually takes only `share` of its room.
+    A digest is paid for on each request until the next compaction, so it usually takes half of its
+    room. One that is written for `every_call` takes all, and has little time to look back.
     """
-    usual = max(material.tokens * share, min(material.tokens, _USEFUL_SIZE))
-    reach = int(min(_READ_PER_TOKEN * max(usual, _USEFUL_SIZE), _MOST_READ))
+    usual = max(material.tokens / (1 if every_call else 2), min(material.tokens, _USEFUL_SIZE))
+    per_token = _READ_PER_TOKEN // 10 if every_call else _READ_PER_TOKEN
+    reach = int(min(per_token * max(usual, _USEFUL_SIZE), _MOST_READ))
     entries = list(_ENTRY.finditer(material.previous))
     quotes = _candidates(material, entries, reach)
-    # Pieces are sized by estimate. A counter of messages would make this scale all but endless.
+    # Pieces are sized by estimate, so the room is converted to that.
     sample = User("\n".join(f"{quote.label} {quote.text[:200]}" for quote in quotes[-30:]))
     scale = (estimate_tokens(sample.text) + 3) / max(material.token_counter(sample), 1)
-    scale = min(scale, max(4, _USEFUL_SIZE / max(material.tokens, 1)))
     selection = select(
         quotes,
         _recent(quotes, {int(entry[1]) for entry in entries}, reach),

@@ -133,6 +133,11 @@ class Layout:
         """The position after the instructions."""
         return self.opening if self.cut or self.forgotten else instructions_end(log)
 
+    def ceiling_at(self, log: Sequence[Message]) -> int | None:
+        """The tokens that an earlier overflow limits the window on `log` to, if it still does."""
+        ceiling = self.ceiling
+        return ceiling.tokens if ceiling and self.number(len(log)) < ceiling.until else None
+
     def positions(self, log: Sequence[Message]) -> list[int]:
         """The positions of the messages that are shown."""
         first = self.first(log)

@@ -4,7 +4,7 @@ from anyio import to_thread
 from attrs import evolve
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestMaterial, write_sections
+from loom.memory._digest import DigestMaterial, text_room, write_sections
 from loom.memory._ledger import Tools
 from loom.memory._memory import Memory
 from loom.memory._plan import Planner
@@ -53,16 +53,17 @@ def _ledger_window(memory: Memory, fitted: Conversation, tools: Tools) -> tuple[
 
     # The ledger is complete, so it lists the latest results too.
     results = {position for position in plan.staying if isinstance(log[position], ToolResult)}
+    tokens, text_counter = text_room(limit - count_tokens(headings, counter), counter)
     material = DigestMaterial(
         conversation=fitted,
         previous=before.held_back or before.shown,
         leaving=fitted.numbered(sorted({*plan.leaving, *results})),
         staying=fitted.numbered(p for p in plan.staying if p not in results),
         tools=tools,
-        tokens=limit - count_tokens(headings, counter),
-        token_counter=counter,
+        tokens=tokens,
+        token_counter=text_counter,
     )
-    said, calls = write_sections(material, share=1)
+    said, calls = write_sections(material, every_call=True)
     ledger = [User("\n".join([_HEADING, *calls.splitlines()[1:]]), note="ledger")] if calls else []
     window = repair([*build_window(log, evolve(layout, shown=said)).messages, *ledger])
     return window if count_tokens(window, counter) <= limit else bare

@@ -32,6 +32,11 @@ ROUTER = [User("The flat has a dual-band router."), Assistant("Good to know.")]
 CARD = "4111 1111 1111 1111"
 
 
+class Nothing:
+    async def write(self, material):
+        return ""
+
+
 def quotations(conversation):
     return [m.text for m in conversation.window if getattr(m, "note", None) == "context"]
 
@@ -119,11 +124,6 @@ async def test_a_search_of_ones_own_serves_fit_and_recall():
         async def search(self, messages, query, limit):
             wanted = "router" if "wifi" in query else query
             return [Match(n, 1.0) for n, message in enumerate(messages) if wanted in message.text]
-
-    @frozen
-    class Nothing:
-        async def write(self, material):
-            return ""
 
     memory = Memory(1500, search=Synonyms(), digest_writer=Nothing())
     fitted = await memory.fit(Conversation([*ROUTER, *chat(90), User("My wifi box?")]))
@@ -243,3 +243,29 @@ async def test_a_large_history_is_counted_and_compacted_off_the_event_loop():
     loop_thread, history = threading.current_thread(), [TASK, *rounds(5000, 120)]
     fitted = await Memory(400_000, token_counter=counter).fit(Conversation(history))
     assert fitted.view.layout.cut and sum(on_the_loop) < 20_000
+
+
+async def test_a_request_that_names_an_identifier_brings_back_the_call_that_looked_it_up():
+    record = {"booking": "H8Q05L", "paid_with": "card_4196779"}
+    lookup = [
+        Assistant([ToolCall("c", "get", {"id": "H8Q05L"})]),
+        ToolResult(json.dumps(record), "c"),
+    ]
+    memory = Memory(1500, digest_writer=Nothing())
+    talk = [Assistant("You could upgrade booking H8Q05L."), User("Let me think.")]
+    fitted = await memory.fit(Conversation([TASK, *lookup, *chat(90), *talk]))
+    request = User("Fine. I would like to upgrade H8Q05L to business, please.")
+    asked = await memory.fit(fitted.append(Assistant("Take your time."), request))
+    assert quotations(asked)[0].endswith(
+        'm2 get(id="H8Q05L") = booking: H8Q05L, paid_with: card_4196779'
+    )
+    again = await memory.fit(asked.append(Assistant("Sure?"), User("Yes. Upgrade H8Q05L now.")))
+    assert quotations(again) == quotations(asked)
+
+
+async def test_a_counter_that_gives_every_message_one_size_still_gets_a_digest_and_a_ledger():
+    conversation = Conversation([TASK, *rounds(30)])
+    fitted = await Memory(50, token_counter=lambda message: 10).fit(conversation)
+    assert len(fitted.window) <= 5 and "lookup(n=28) = item-0028" in fitted.window[0].text
+    _, window = await ledger_last(Memory(60, token_counter=lambda message: 10), conversation)
+    assert len(window) <= 6 and "lookup(n=28) = item-0028" in window[-1].text
