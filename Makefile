@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live test-install test-lowest check bench
+.PHONY: demo test test-live test-install test-lowest check docs bench
 
 demo: .venv/demo
 	@$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ check: .venv/dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+docs: .venv/docs
+	$(BIN)/mkdocs build
+
 # ONLY names some of the modules in benchmarks/, as in `make bench ONLY="graph agent"`.
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.run $(ONLY)
@@ -39,6 +42,10 @@ bench: .venv-bench/ready
 
 .venv/dev: .venv/plain
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+.venv/docs: .venv/plain
+	$(BIN)/pip install --quiet --editable '.[docs]'
 	@touch $@
 
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt

@@ -11,7 +11,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 SAMPLE = re.compile(r"^```python( no-run)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_SAMPLES = [page for page in PAGES if SAMPLE.search(page.read_text("utf-8"))]
 
@@ -36,3 +37,8 @@ async def test_samples_run(page, tmp_path, monkeypatch, anyio_backend):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in MANUAL if f"](docs/{page.name})" not in readme] == []

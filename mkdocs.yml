@@ -1,0 +1,65 @@
+site_name: Loom
+strict: true
+use_directory_urls: false # So that the site can be read from disk.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, toc.follow]
+
+hooks: [tools/docs_site.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: public
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: false
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+not_in_nav: /source/
+
+# tools/docs_site.py adds index.md, changelog.md, contributing.md and the section "API reference".
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Memory:
+      - Choosing: choosing.md
+      - memory.md
+      - Messages: messages.md
+      - summaries.md
+      - files.md
+      - Adapters: adapters.md
+  - Agents and graphs:
+      - models.md
+      - tools.md
+      - agents.md
+      - graphs.md
+      - persistence.md
+      - The store: store.md
+  - More:
+      - The command: command.md
+      - Coming from: coming-from.md
+      - performance.md
+      - architecture.md
+      - Changelog: changelog.md
+      - Contributing: contributing.md
