@@ -16,8 +16,11 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [tools/docs_site.py:HideUndocumentedDunders]
             filters: public
-            members_order: source
+            group_by_category: false
+            inherited_members: true
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
@@ -47,15 +50,18 @@ nav:
       - memory.md
       - Messages: messages.md
       - summaries.md
+      - meaning.md
       - files.md
       - Adapters: adapters.md
   - Agents and graphs:
       - models.md
       - tools.md
       - agents.md
+      - code-action.md
       - graphs.md
       - persistence.md
       - The store: store.md
+      - serving.md
   - More:
       - The command: command.md
       - Coming from: coming-from.md

@@ -6,6 +6,7 @@ The pages are written to be read in the repository too, so their links are relat
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -17,6 +18,14 @@ ROOT_PAGES = {
     ROOT / "CONTRIBUTING.md": "contributing.md",
 }
 LOCAL_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+
+
+class HideUndocumentedDunders(griffe.Extension):
+    """Keeps methods such as `__repr__` out of the reference, unless they have a docstring."""
+
+    def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
+        if func.is_special and not func.docstring and func.name != "__init__":
+            func.public = False
 
 
 def public_modules() -> list[str]:
