@@ -4,12 +4,12 @@ from anyio import to_thread
 from attrs import evolve, frozen
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestMaterial, DigestWriter, text_room
+from loom.memory._digest.pieces import opening_of
+from loom.memory._digest.writer import DigestMaterial, DigestWriter, text_room
 from loom.memory._layout import Layout
 from loom.memory._ledger import Tools
-from loom.memory._pieces import opening_of
 from loom.memory._plan import Plan, Planner
-from loom.memory._summarizer import Summarizer, catch_up
+from loom.memory._summary.summarizer import Summarizer, catch_up
 from loom.memory._usage import schema_message
 from loom.memory._window import build_window, digest_message
 from loom.message import Assistant, TokenCounter, User, count_tokens

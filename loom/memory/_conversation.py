@@ -10,12 +10,12 @@ from attrs import evolve, field, frozen
 from loom import codec
 from loom.codec import Log
 from loom.memory._errors import ConversationFormatError
+from loom.memory._files.withholding import following_files
 from loom.memory._layout import OUTDATED, View
 from loom.memory._redaction import Redactor
-from loom.memory._search import search_words
-from loom.memory._vectors import NO_VECTORS, Vector, joined, vectors_of
+from loom.memory._search.vectors import NO_VECTORS, Vector, joined, vectors_of
+from loom.memory._search.words import search_words
 from loom.memory._window import window_of
-from loom.memory._withholding import following_files
 from loom.message import Message
 from loom.message.history import checked_messages, exchange_start, mend
 

@@ -7,16 +7,16 @@ from anyio import to_thread
 from attrs import evolve, frozen
 
 from loom import tracing
-from loom.memory._bring_back import may_quote, quotation
 from loom.memory._compaction import Compaction
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestWriter
-from loom.memory._files import RequestLimits, within_budget, within_limits
+from loom.memory._digest.writer import DigestWriter
+from loom.memory._files.limits import RequestLimits, within_budget, within_limits
 from loom.memory._layout import LastFit, View
 from loom.memory._ledger import Tools, reference
 from loom.memory._plan import Planner
-from loom.memory._search import Match
-from loom.memory._summarizer import Summarizer
+from loom.memory._search.bring_back import may_quote, quotation
+from loom.memory._search.words import Match
+from loom.memory._summary.summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
 from loom.memory._window import has_files, is_quick_to_count, window_of
 from loom.message import TokenCounter, User, count_tokens

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from attrs import evolve, field, frozen
 
 from loom.codec import Json
-from loom.memory._summary import Summary
+from loom.memory._summary.summary import Summary
 from loom.message import Message
 from loom.message.history import instructions_end, unit_end
 

@@ -4,7 +4,7 @@ from anyio import to_thread
 from attrs import evolve
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestMaterial, text_room, write_sections
+from loom.memory._digest.writer import DigestMaterial, text_room, write_sections
 from loom.memory._ledger import Tools
 from loom.memory._memory import Memory
 from loom.memory._plan import Planner

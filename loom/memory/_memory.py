@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from attrs import field, frozen
 
 from loom.errors import ConfigError
-from loom.memory._bring_back import MATCHES_WANTED, new_request
 from loom.memory._conversation import Conversation
-from loom.memory._digest import DigestWriter, QuotingDigestWriter
-from loom.memory._files import RequestLimits
+from loom.memory._digest.writer import DigestWriter, QuotingDigestWriter
+from loom.memory._files.limits import RequestLimits
 from loom.memory._fitter import Fitter, size_of
 from loom.memory._ledger import Tools
-from loom.memory._meaning import CANDIDATES, Meaning, fused
 from loom.memory._recovery import recover
-from loom.memory._search import Match, Search, WordSearch
-from loom.memory._summarizer import Summarizer
+from loom.memory._search.bring_back import MATCHES_WANTED, new_request
+from loom.memory._search.meaning import CANDIDATES, Meaning, fused
+from loom.memory._search.words import Match, Search, WordSearch
+from loom.memory._summary.summarizer import Summarizer
 from loom.message import Message, TokenCounter
 from loom.message.counting import DEFAULT_COUNTER
 from loom.vectors import Embedder, check_embedder

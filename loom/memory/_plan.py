@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen
 
+from loom.memory._digest.records import split_json
+from loom.memory._files.withholding import without_withheld
 from loom.memory._layout import Layout
 from loom.memory._ledger import reference
-from loom.memory._records import split_json
 from loom.memory._window import compacted_results, digest_message, has_files, show_exchange
-from loom.memory._withholding import without_withheld
 from loom.message import (
     Assistant,
     BudgetError,

@@ -7,9 +7,9 @@ from attrs import evolve
 
 from loom.llm import ContextOverflowError, FileRefusedError, RequestTooLargeError
 from loom.memory._conversation import Conversation
-from loom.memory._files import shown_files, withholding
+from loom.memory._files.guesses import diagnosis, next_guess
+from loom.memory._files.limits import shown_files, withholding
 from loom.memory._fitter import Fitter, size_of
-from loom.memory._guesses import diagnosis, next_guess
 from loom.memory._layout import OUTDATED, Ceiling, Layout, View
 from loom.message import TokenCounter
 

@@ -8,12 +8,12 @@ from attrs import define, evolve
 from cachetools import LRUCache, cached
 
 from loom.codec import Log
+from loom.memory._digest.quotes import quoted
+from loom.memory._digest.records import names_a_file, without_spaces
+from loom.memory._files.withholding import without_withheld
 from loom.memory._layout import Layout, exchanges_from
 from loom.memory._ledger import reference
-from loom.memory._quotes import quoted
-from loom.memory._records import names_a_file, without_spaces
-from loom.memory._summary import Summary
-from loom.memory._withholding import without_withheld
+from loom.memory._summary.summary import Summary
 from loom.message import (
     ApproximateCounter,
     Assistant,

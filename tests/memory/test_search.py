@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from loom.codec import Log
-from loom.memory._index import Index, index_of
-from loom.memory._search import Match, WordSearch, search_words
+from loom.memory._search.index import Index, index_of
+from loom.memory._search.words import Match, WordSearch, search_words
 from loom.message import Assistant, Thinking, ToolCall, User
 
 WORDS = "red green router refund order PX-7003 PX-70031 4471 44710 main.py 住所 the".split()  # noqa: SIM905

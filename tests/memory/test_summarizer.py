@@ -25,8 +25,8 @@ from loom.memory import (
     trigger_summary_on_message_count,
     trigger_summary_on_token_count,
 )
-from loom.memory._summarizer import catch_up
-from loom.memory._transcript import Passage, render_notes, render_transcript
+from loom.memory._summary.summarizer import catch_up
+from loom.memory._summary.transcript import Passage, render_notes, render_transcript
 from loom.message import (
     Assistant,
     Document,

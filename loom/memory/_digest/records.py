@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from attrs import evolve
 
-from loom.memory._pieces import SHORT, Piece, split_text
+from loom.memory._digest.pieces import SHORT, Piece, split_text
 from loom.message import ToolCall
 
 _Value: TypeAlias = "str | bool | list[_Value] | dict[str, _Value] | None"

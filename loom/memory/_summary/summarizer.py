@@ -8,10 +8,10 @@ from attrs import evolve, field, frozen
 
 from loom.errors import ConfigError
 from loom.llm import CallStoppedError, Model
-from loom.memory._backlog import Backlog
 from loom.memory._errors import SummaryError
-from loom.memory._summary import DEFAULT_PROMPT, Summary
-from loom.memory._triggers import Keep, Threshold, Trigger, TriggerContext
+from loom.memory._summary.backlog import Backlog
+from loom.memory._summary.summary import DEFAULT_PROMPT, Summary
+from loom.memory._summary.triggers import Keep, Threshold, Trigger, TriggerContext
 from loom.message import Message, TokenCounter, ToolSpec, count_tokens, repair
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
 from loom.message.history import (

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
+from loom.memory._files.withholding import file_label, reason_to_withhold
 from loom.memory._layout import Layout
-from loom.memory._withholding import file_label, reason_to_withhold
 from loom.message import Audio, Document, Image, Message, TokenCounter, User, file_facts
 
 

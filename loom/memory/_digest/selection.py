@@ -8,9 +8,9 @@ from math import fsum, log
 
 from attrs import Factory, define
 
+from loom.memory._digest.pieces import sentences
+from loom.memory._digest.quotes import Kind, Quote, identifiers, names_in
 from loom.memory._ledger import call_text
-from loom.memory._pieces import sentences
-from loom.memory._quotes import Kind, Quote, identifiers, names_in
 from loom.message import Message, ToolResult
 from loom.message.clip import full_text
 from loom.message.counting import estimate_tokens

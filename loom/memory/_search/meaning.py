@@ -16,8 +16,8 @@ from attrs import evolve, frozen
 
 from loom.codec import Lineage, Log
 from loom.memory._conversation import Conversation
-from loom.memory._search import Match, from_neighbours
-from loom.memory._vectors import Vector, extended, passage_hash, passages
+from loom.memory._search.vectors import Vector, extended, passage_hash, passages
+from loom.memory._search.words import Match, from_neighbours
 from loom.message import Message
 from loom.vectors import Embedder, EmbeddingError, Matrix, unit_vectors
 

@@ -18,7 +18,7 @@ from loom.llm import (
     RequestTooLargeError,
     classify_error,
 )
-from loom.memory._files import ShownFile, first_to_go, shown_files, total_size, withholding
+from loom.memory._files.limits import ShownFile, first_to_go, shown_files, total_size, withholding
 from loom.memory._layout import Layout, Reason, Trial, Withheld
 from loom.message import Image, Media, Message, file_facts
 from loom.message.history import find_request

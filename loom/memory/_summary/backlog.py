@@ -13,8 +13,8 @@ from anyio import to_thread
 
 from loom.llm import ContextOverflowError, InvalidRequestError, Model, call_model
 from loom.memory._errors import SummaryError, SummaryRefusedError
-from loom.memory._summary import Summary, instructions_for, read_reply
-from loom.memory._transcript import Passage, passages_of, render_notes, render_transcript
+from loom.memory._summary.summary import Summary, instructions_for, read_reply
+from loom.memory._summary.transcript import Passage, passages_of, render_notes, render_transcript
 from loom.message import (
     Assistant,
     Message,
@@ -30,7 +30,7 @@ from loom.message.clip import compact_json, full_text
 from loom.stream import without_text
 
 if TYPE_CHECKING:
-    from loom.memory._summarizer import SummarizerConfig
+    from loom.memory._summary.summarizer import SummarizerConfig
 
 logger = logging.getLogger("loom.memory")
 

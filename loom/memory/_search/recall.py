@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from anyio import to_thread
 
 from loom.memory._conversation import Conversation
+from loom.memory._digest.quotes import Kind, Numbered, Quote, best_pieces
+from loom.memory._files.recalled import RecalledFiles, recalled_files
 from loom.memory._inner_calls import InnerCall
 from loom.memory._ledger import reference
-from loom.memory._quotes import Kind, Numbered, Quote, best_pieces
-from loom.memory._recalled_files import RecalledFiles, recalled_files
-from loom.memory._search import Match, search_words
+from loom.memory._search.words import Match, search_words
 from loom.memory._window import has_files
 from loom.message import (
     Assistant,

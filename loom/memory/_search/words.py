@@ -13,8 +13,8 @@ from anyio.lowlevel import RunVar
 from attrs import frozen
 
 from loom.codec import Log
-from loom.memory._index import Index, Postings, index_of
 from loom.memory._inner_calls import InnerCall, searched_text
+from loom.memory._search.index import Index, Postings, index_of
 from loom.message import Document, Message
 from loom.message.clip import block_text
 from loom.text import iter_terms, terms

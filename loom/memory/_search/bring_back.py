@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from loom.memory._conversation import Conversation
+from loom.memory._digest.pieces import sentences
+from loom.memory._digest.quotes import Quote, best_pieces, identifiers, quoted, quotes_of
 from loom.memory._ledger import reference
-from loom.memory._pieces import sentences
-from loom.memory._quotes import Quote, best_pieces, identifiers, quoted, quotes_of
-from loom.memory._search import Match
+from loom.memory._search.words import Match
 from loom.message import Assistant, ToolResult
 from loom.message.counting import estimate_tokens
 from loom.message.history import exchange_start, is_request

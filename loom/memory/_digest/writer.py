@@ -9,9 +9,9 @@ from anyio import to_thread
 from attrs import frozen
 
 from loom.memory._conversation import Conversation
+from loom.memory._digest.quotes import Kind, Numbered, Quote, quotes_of
+from loom.memory._digest.selection import Selection, select
 from loom.memory._ledger import Tools, call_text, reference
-from loom.memory._quotes import Kind, Numbered, Quote, quotes_of
-from loom.memory._selection import Selection, select
 from loom.message import TokenCounter, ToolSpec, User
 from loom.message.clip import full_text
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from attrs import field, frozen
 
 from loom.codec import Log
-from loom.memory._pieces import sentences
+from loom.memory._digest.pieces import sentences
 from loom.message import Message, System
 from loom.message.clip import full_text
 

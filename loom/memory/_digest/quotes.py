@@ -12,10 +12,10 @@ from attrs import define, evolve, frozen
 from cachetools import LRUCache, cached
 
 from loom.codec import Json
+from loom.memory._digest.pieces import SHORT, Piece, split_text
+from loom.memory._digest.records import split_json
 from loom.memory._inner_calls import InnerCall
 from loom.memory._ledger import Tools, call_text, changing_tools, paired, reference
-from loom.memory._pieces import SHORT, Piece, split_text
-from loom.memory._records import split_json
 from loom.message import Assistant, Message, Text, ToolCall, ToolResult, User
 from loom.message.clip import block_text, compact_json, full_text
 from loom.message.counting import estimate_tokens

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from attrs import astuple, evolve, frozen
 
 from loom.errors import ConfigError
+from loom.memory._files.withholding import reason_to_withhold
 from loom.memory._layout import Layout, Reason, Withheld
 from loom.memory._ledger import reference
 from loom.memory._plan import Planner
-from loom.memory._withholding import reason_to_withhold
 from loom.message import (
     Assistant,
     Audio,
