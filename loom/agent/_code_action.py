@@ -40,9 +40,9 @@ variables for the next one.
 _MISSING_PYTHON = """\
 Modules: asyncio (only gather, without keywords), base64, bisect, collections, copy, csv, \
 dataclasses, datetime, decimal, functools, hashlib, itertools, json, math, random, re, statistics, \
-time, typing. Missing: files, network, environment, yield, del, async for, async with, method \
-decorators, exception subclasses, and methods as values (write key=lambda k: d[k], not key=d.get). \
-The clock stands still, and sleep does not wait."""
+time, typing. Missing: files, network, environment, yield, del, async for, async with, super, \
+callable, vars, method decorators, exception subclasses, and methods as values (write \
+key=lambda k: d[k], not key=d.get). The clock stands still, and sleep does not wait."""
 
 
 def code_action(

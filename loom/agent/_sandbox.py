@@ -7,7 +7,7 @@ suits both asyncio and trio. No thread is held while the tools run.
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from threading import Lock
@@ -23,6 +23,8 @@ from loom.codec import Json, JsonObject
 _CALL = "_call_tool"
 _PROGRAM = "<python-input-1>"  # Monty's name for the second piece of code that a session runs.
 _DIAGNOSTIC = re.compile(r"main\.py:(\d+):\d+: \S+ (.*)")
+# Monty has these built-ins, but its type checker does not know them.
+_UNDECLARED = ("ImportError", "filter", "format", "getattr", "hasattr", "issubclass", "map")
 _MOST_DIAGNOSTICS = 10
 _LARGEST_VALUE = 10_000_000  # About the characters of its JSON.
 
@@ -76,7 +78,7 @@ class Sandbox:
         code: str,
         *,
         stubs: str,
-        functions: Iterable[str],
+        functions: Collection[str],
         records: Iterable[str],
         seconds: float,
         memory: int,
@@ -85,8 +87,9 @@ class Sandbox:
         started: float,
         seed: str,
     ) -> None:
-        self._code, self._stubs = code, stubs
-        self._seconds, self._output = seconds, output
+        unknown = [f"{name}: Any" for name in _UNDECLARED if name not in functions]
+        self._code, self._stubs = code, "\n".join(["from typing import Any", *unknown, stubs])
+        self._seconds, self._calls, self._output = seconds, calls, output
         self._prelude = _prelude(functions, records)
         self._limits: monty.ResourceLimits = {
             "max_feed_duration_secs": seconds,
@@ -230,6 +233,8 @@ class Sandbox:
             return (
                 f"TimeoutError: it computed for over its time limit of {self._seconds:g} seconds."
             )
+        if reason.startswith("RuntimeError: suspension limit"):
+            return f"it asked for more than its limit of {self._calls} calls."
         lines = [frame.line for frame in error.traceback() if frame.filename == _PROGRAM]
         if not lines and self._awaited_at and self._awaited_at.filename == _PROGRAM:
             # A call that fails inside `gather` has no frame in the program.

@@ -1,5 +1,6 @@
 """Tools as the typed Python functions that a program sees, written from their JSON schemas."""
 
+import builtins
 import json
 import keyword
 import re
@@ -80,9 +81,10 @@ class Signatures:
         self._taken = set(_RESERVED)
         self._record_names: dict[str, str] = {}
         names = _identifiers([tool.name for tool in tools], self._taken)
-        self._taken.update(names)
+        self._taken.update(names, dir(builtins))  # A record must not hide `Exception`.
         functions = [self._declare(name, tool) for name, tool in zip(names, tools, strict=True)]
-        self.text = "\n".join([*self.records.values(), *functions])
+        text = "\n".join([*self.records.values(), *functions])
+        self.text = text.encode(errors="replace").decode()  # Monty refuses a lone surrogate.
 
     def _declare(self, name: str, tool: Tool) -> str:
         schema: Mapping[str, Any] = tool.parameters

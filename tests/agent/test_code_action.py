@@ -127,14 +127,14 @@ async def test_names_that_are_not_python_get_distinct_ones():
         async def handle(call, context):
             return [name, call.args]
 
-        inner = {"type": "object", "properties": {"x-y": {"type": "integer"}}}
+        inner = {"title": "Exception", "properties": {"x-y": {"type": "integer"}}}
         properties = {"page-size": inner, "from": {"type": "string"}}
         schema = {"type": "object", "properties": properties, "required": ["from"]}
-        return Tool(name, 'Ends """ with \\ "', schema, handler=handle)
+        return Tool(name, 'Ends """ with \\ \ud800 "', schema, handler=handle)
 
     names = ["get-x", "get_x", "import", "list", "2fa", "sum"]
     code = """[await get_x_("a", page_size={"x-y": 1}), await get_x(from_="b"), await import_("c"),
-await list_("d"), await x2fa("e"), await sum("f")]"""
+await list_("d"), await x2fa("e"), await sum("f")] if Exception("e").args else 0"""
     answers = json.loads((await run(code, *map(echo, names))).text)
     assert [name for name, _ in answers] == names
     assert answers[0][1] == {"from": "a", "page-size": {"x-y": 1}}
@@ -185,6 +185,7 @@ async def test_a_call_that_is_never_awaited_is_never_made():
         ("[0] * 10**9", {}, "MemoryError"),
         ("while True: await owed('a')", {"max_calls": 3}, "limit of 3 calls"),
         ("a: list = [1]\nfor _ in range(40): a = [a, a]\na", {}, "characters long"),
+        ("import asyncio\nawait asyncio.gather(*map(owed, 'a' * 9999))", {}, "limit of 1000 calls"),
         ("import socket", {}, "line 1"),
         ("import os\nos.environ['PATH']", {}, "line 2"),
         (f"open({__file__!r}).read()", {}, "PermissionError"),
