@@ -1,10 +1,11 @@
 import re
 
 import pytest
+from attrs import evolve
 
-from loom.agent import AgentState, agent_node, ask, build_agent
+from loom.agent import AgentState, agent_node, approve, ask, build_agent
 from loom.errors import ConfigError
-from loom.graph import END, START, Builder
+from loom.graph import END, START, Builder, Update, runtime
 from loom.memory import BudgetError, Conversation, Memory, Summarizer, SummarizerConfig
 from loom.message import Assistant, System, Text, Thinking, User, to_anthropic
 from loom.testing import ScriptedModel
@@ -142,14 +143,34 @@ async def test_one_nodes_thinking_is_not_sent_under_anothers_instructions(first,
     assert "signature" not in str(to_anthropic(model.requests[1]))
 
 
-async def test_parallel_nodes_keep_their_compaction_between_turns():
-    summaries = ScriptedModel(["notes"] * 500)
+@pytest.mark.parametrize("approval", [False, True])
+async def test_parallel_nodes_keep_their_compaction_between_turns(db, approval):
+    @tool(approval=approval)
+    async def pay(name: str) -> str:
+        def remember(state):
+            return evolve(state, conversation=state.conversation.remember(**{name: "paid"}))
+
+        await runtime().save(Update(remember))
+        return prose(40)
+
+    summaries = ScriptedModel(["notes"] * 2000)
     config = SummarizerConfig(triggers=[lambda context: False])
-    memory, builder = Memory(1500, summarizer=Summarizer(summaries, config)), Builder(AgentState)
+    memory = Memory(2500, summarizer=Summarizer(summaries, config))
+    builder = Builder(AgentState).with_checkpointer(db.checkpointer)
     for name in "ab":
-        node = agent_node(ScriptedModel([prose(50)] * 60), memory=memory, instructions=name * 9)
+        model = ScriptedModel([calls(("pay", {"name": name})), prose(40)] * 40)
+        node = agent_node(model, tools=[pay], memory=memory, instructions=name * 9)
         builder.add_node(name, node).add_sequence(START, name, END)
-    graph, state = builder.build(), AgentState()
-    for turn in range(60):
-        state = (await graph.execute(ask(f"turn-{turn}.").apply(state))).state
-    assert 1 <= len(summaries.requests) <= 30
+    graph, read_first_turn = builder.build(), []
+    for turn in range(40):
+        before = len(summaries.requests)
+        snapshot = await graph.execute(ask(f"turn-{turn}."), thread="t")
+        while not snapshot.done:
+            snapshot = await graph.resume("t", approve(snapshot.interrupts[0]))
+        # The digest may quote the first turn for ever, so look for the message itself.
+        if any(User("turn-0.") in request for request in summaries.requests[before:]):
+            read_first_turn.append(turn)
+    cuts = {snapshot.state.conversation.view.layout.cut for snapshot in await graph.history("t")}
+    print(len(summaries.requests), len(cuts), read_first_turn)
+    assert snapshot.state.conversation.facts == {"a": "paid", "b": "paid"}
+    assert 2 <= len(summaries.requests) <= 2 * (len(cuts) - 1)

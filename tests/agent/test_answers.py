@@ -1,0 +1,140 @@
+"""How a run ends: with a typed answer, a cut-off one, or an error. Never with an empty success."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pytest
+from attrs import frozen
+from pydantic import BaseModel
+from typing_extensions import TypedDict
+
+from loom.agent import AgentState, NoAnswerError, approve, ask, build_agent
+from loom.errors import ConfigError
+from loom.graph import END, START, Builder
+from loom.llm import ServerError
+from loom.message import Assistant, StopReason, Thinking
+from loom.testing import ScriptedModel
+from loom.tool import ToolError, tool
+from tests.agent.parts import calls
+from tests.histories import assert_paired
+
+
+@frozen
+class Verdict:
+    cents: int
+
+
+@dataclass
+class Plain:
+    cents: int
+
+
+class Checked(BaseModel):
+    cents: int
+
+
+class Keyed(TypedDict):
+    cents: int
+
+
+@frozen
+class Tree:
+    children: "list[Tree]"
+
+
+def final(**args):
+    return calls(("final_answer", args))
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "expected"),
+    [
+        *((kind, {"cents": 5}, kind(cents=5)) for kind in (Verdict, Plain, Checked, Keyed)),
+        (Tree, {"children": [{"children": []}]}, Tree([Tree([])])),
+        (list[Verdict], {"value": [{"cents": 5}]}, [Verdict(5)]),
+        (Literal["yes", "no"], {"value": "no"}, "no"),
+        (int, {"value": 0}, 0),
+    ],
+)
+async def test_a_typed_answer_is_any_type_that_a_tool_takes(db, kind, args, expected):
+    model = ScriptedModel([final(**args)])
+    agent = build_agent(model, output_type=kind, checkpointer=db.checkpointer)
+    await agent.execute(ask("Go."), thread="t")
+    db.checkpointer.cache.discard("t")
+    assert (await agent.load("t")).state.output(kind) == expected
+    schema = model.tools[0][-1].parameters
+    assert schema["type"] == "object" and schema["properties"].keys() == args.keys()
+
+
+async def test_an_invalid_answer_goes_back_to_the_model():
+    model = ScriptedModel([final(cents="lots"), "Five cents.", final(cents=5)])
+    state = (await build_agent(model, output_type=Verdict).execute(ask("Go."))).state
+    assert state.output(Verdict) == Verdict(5)
+    assert "cents" in model.requests[1][-1].text and "final_answer" in model.requests[2][-1].text
+    assert_paired(state.conversation.messages)
+
+
+@pytest.mark.parametrize("reply", [final(cents="lots"), "Five cents.", Assistant([])])
+async def test_corrections_are_bounded(reply):
+    model = ScriptedModel([reply] * 10)
+    with pytest.raises(NoAnswerError, match="4 tries"):
+        await build_agent(model, output_type=Verdict).execute(ask("Go."))
+    assert len(model.requests) == 4
+
+
+async def test_an_answer_written_beside_a_call_that_failed_is_asked_for_again():
+    @tool
+    async def refund():
+        raise ToolError("Declined.")
+
+    model = ScriptedModel([calls("refund", ("final_answer", {"cents": 5})), final(cents=0)])
+    agent = build_agent(model, tools=[refund], output_type=Verdict)
+    assert (await agent.execute(ask("Go."))).state.output(Verdict) == Verdict(0)
+
+
+async def test_the_last_requests_answer_is_not_taken_for_this_ones(db):
+    @tool(approval=True)
+    async def refund():
+        return "ok"
+
+    model = ScriptedModel([final(cents=1), ServerError(), calls("refund"), final(cents=2)])
+    agent = build_agent(model, tools=[refund], output_type=Verdict, checkpointer=db.checkpointer)
+    await agent.execute(ask("One."), thread="t")
+    with pytest.raises(ServerError):
+        await agent.execute(ask("Two."), thread="t")
+    failed, paused = await agent.load("t"), await agent.resume("t")
+    for snapshot in (failed, paused):
+        with pytest.raises(ConfigError, match="no answer"):
+            snapshot.state.output(Verdict)
+    done = await agent.resume("t", approve(paused.interrupts[0]))
+    assert done.state.output(Verdict) == Verdict(2)
+
+
+async def test_an_empty_reply_is_asked_for_again_and_stays_out_of_the_log():
+    model = ScriptedModel([Assistant(" ", stop_reason=StopReason.END), "Here."])
+    state = (await build_agent(model).execute(ask("Go."))).state
+    assert state.outputs == {"agent": "Here."}
+    assert sum(type(message) is Assistant for message in state.conversation.messages) == 1
+
+
+@pytest.mark.parametrize("reason", [StopReason.MAX_TOKENS, StopReason.REFUSAL])
+async def test_a_reply_that_was_stopped_is_marked_or_if_empty_raises(reason):
+    model = ScriptedModel([Assistant(t, stop_reason=reason) for t in ("Half", [Thinking("hm")])])
+    agent = build_agent(model)
+    assert (await agent.execute(ask("Go."))).state.stop_reason is reason
+    with pytest.raises(NoAnswerError) as caught:
+        await agent.execute(ask("Go."))
+    assert caught.value.code == reason.value
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("parallel", [False, True])
+async def test_two_agent_graphs_as_nodes_each_keep_their_answer(named, parallel):
+    builder = Builder(AgentState)
+    for name in "ab":
+        options = {"name": name} if named else {}
+        builder.add_node(name, build_agent(ScriptedModel([name.upper()]), **options))
+    for nodes in ("a", "b") if parallel else ("ab",):
+        builder.add_sequence(START, *nodes, END)
+    outputs = (await builder.build().execute(ask("Go."))).state.outputs
+    assert (outputs["a"], outputs["b"]) == ("A", "B")
