@@ -14,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import anyio
+from attrs import frozen
 from models import choose_model
 
 from loom import LoomError
@@ -37,9 +38,16 @@ def clerk(window: Sequence[Message]) -> Assistant:
     return Assistant([ToolCall("c1", "find_facts", {})])
 
 
+@frozen
+class Customer:
+    """Who is asking. A real service takes this from the signed-in session."""
+
+    id: str
+
+
 def customer(context: ToolContext) -> tuple[str, str]:
-    """Threads are named customer/case, so a customer's cases share their facts."""
-    return "customers", str(context.thread).partition("/")[0]
+    """The namespace of the facts that all of a customer's cases share."""
+    return "customers", context.deps(Customer).id
 
 
 def make_bot(model: Model, db: SQLite, folder: Path) -> Graph[AgentState]:
@@ -60,14 +68,15 @@ def make_bot(model: Model, db: SQLite, folder: Path) -> Graph[AgentState]:
 
 
 async def act(bot: Graph[AgentState], action: str, case: str, text: str) -> Snapshot[AgentState]:
+    deps = Customer(case.partition("/")[0])
     if action == "say":
-        return await bot.execute(ask(text), thread=case)
+        return await bot.execute(ask(text), thread=case, deps=deps)
     waiting = await bot.load(case)
     if action == "resume" or waiting is None or not waiting.interrupts:
-        return await bot.resume(case)
+        return await bot.resume(case, deps=deps)
     pause = waiting.interrupts[0]
     answer = approve(pause) if action == "approve" else deny(pause, text)
-    return await bot.resume(case, answer, at=waiting.location)
+    return await bot.resume(case, answer, at=waiting.location, deps=deps)
 
 
 async def main(folder: Path, steps: Sequence[tuple[str, str, str]]) -> None:
@@ -78,6 +87,7 @@ async def main(folder: Path, steps: Sequence[tuple[str, str, str]]) -> None:
             if action == "retention":
                 deleted = await db.checkpointer.prune(older_than=timedelta(days=90))
                 print(f"Deleted {deleted} closed cases older than 90 days.")
+                print(f"Spared {deleted.spared} that are as old, but unfinished.")
                 continue
             snapshot = await act(bot, action, case, text)
             match [pause.value for pause in snapshot.interrupts]:

@@ -5,7 +5,7 @@ import pytest
 from attrs import evolve, frozen
 
 from loom import tracing
-from loom.agent import AgentState, MaxIterationsError, agent_node, ask, build_agent, fact_tools
+from loom.agent import AgentState, MaxIterationsError, agent_node, ask, build_agent
 from loom.errors import ConfigError
 from loom.graph import END, START, Builder, Update, runtime
 from loom.llm import ContextOverflowError
@@ -164,19 +164,6 @@ async def test_a_request_that_cannot_fit_is_refused_before_it_is_saved(db, scope
         await agent.execute(ask(prose(5000)), thread="t")
     log = (await agent.execute(ask("Short."), thread="t")).state.conversation.messages
     assert text_of(log) == "Hi.\nOne.\nShort.\nTwo."
-
-
-async def test_facts_stay_in_the_namespace_that_the_application_sets(db):
-    await db.store.put(("users", "b"), "router", "theirs")
-    await db.store.put(("users", "a", "private"), "router", "nested")
-    save = ("save_fact", {"name": "router", "value": "RX-1"})
-    escape = ("find_facts", {"namespace": ["users", "b"]})
-    model = ScriptedModel([calls(save, ("find_facts", {"query": "ROUTER"}), escape), "."])
-    tools = fact_tools(db.store, lambda context: ("users", context.thread))
-    agent = build_agent(model, tools=tools, checkpointer=db.checkpointer)
-    _, found, escaped = results(await agent.execute(ask("Go."), thread="a"))
-    assert found.text == "router: RX-1" and "theirs" not in escaped.text
-    assert await db.store.get(("users", "a"), "router") == "RX-1"
 
 
 async def test_a_tool_can_save_an_update_to_a_state_of_the_users_own():

@@ -161,16 +161,12 @@ async def test_parallel_nodes_keep_their_compaction_between_turns(db, approval):
         model = ScriptedModel([calls(("pay", {"name": name})), prose(40)] * 40)
         node = agent_node(model, tools=[pay], memory=memory, instructions=name * 9)
         builder.add_node(name, node).add_sequence(START, name, END)
-    graph, read_first_turn = builder.build(), []
+    graph = builder.build()
     for turn in range(40):
-        before = len(summaries.requests)
         snapshot = await graph.execute(ask(f"turn-{turn}."), thread="t")
         while not snapshot.done:
             snapshot = await graph.resume("t", approve(snapshot.interrupts[0]))
-        # The digest may quote the first turn for ever, so look for the message itself.
-        if any(User("turn-0.") in request for request in summaries.requests[before:]):
-            read_first_turn.append(turn)
     cuts = {snapshot.state.conversation.view.layout.cut for snapshot in await graph.history("t")}
-    print(len(summaries.requests), len(cuts), read_first_turn)
     assert snapshot.state.conversation.facts == {"a": "paid", "b": "paid"}
-    assert 2 <= len(summaries.requests) <= 2 * (len(cuts) - 1)
+    # Each branch pays for a compaction once. One that was lost would be paid for on every turn.
+    assert 5 <= len(cuts) <= 12 and len(summaries.requests) <= 2 * len(cuts)

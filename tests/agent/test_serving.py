@@ -85,11 +85,11 @@ async def test_the_log_and_the_model_show_the_reviewers_arguments(db, refund, pa
 
 @pytest.mark.parametrize("nested", [False, True])
 async def test_a_payment_finishes_and_is_saved_when_the_listener_goes_away(db, nested):
-    started = anyio.Event()
+    listener = anyio.CancelScope()
 
     @tool
     async def pay():
-        started.set()
+        listener.cancel()
         await anyio.sleep(0.05)
         return "paid"
 
@@ -98,11 +98,10 @@ async def test_a_payment_finishes_and_is_saved_when_the_listener_goes_away(db, n
         tools = [agent_tool(ScriptedModel(script), name="billing", description=".", tools=tools)]
         script = [calls(("billing", {"request": "Pay."})), "Done."]
     agent = build_agent(ScriptedModel(script), tools=tools, checkpointer=db.checkpointer)
-    async with agent.stream(ask("Go."), thread="t") as events:
-        async for event in events:
-            if getattr(event, "tool", None) == "pay":
-                await started.wait()
-                break
+    with listener:
+        async with agent.stream(ask("Go."), thread="t") as events:
+            async for _ in events:
+                pass
     assert not (await agent.load("t")).done
     assert results(await agent.resume("t"))[0].text == "paid"
 

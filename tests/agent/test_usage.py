@@ -16,7 +16,7 @@ from loom.agent import (
 from loom.errors import ConfigError
 from loom.graph import END, START, Builder
 from loom.llm import Fallback, ServerError
-from loom.memory import Memory, Summarizer
+from loom.memory import Memory, Summarizer, SummarizerConfig
 from loom.message import Assistant, Usage
 from loom.testing import ScriptedModel
 from loom.tool import tool
@@ -47,7 +47,9 @@ async def test_the_state_totals_turns_summaries_and_sub_agents(db):
     agent = build_agent(
         model,
         tools=[look, billing(ScriptedModel([LOOK, DONE]))],
-        memory=Memory(3000, summarizer=Summarizer(summaries)),
+        memory=Memory(
+            3000, summarizer=Summarizer(summaries, SummarizerConfig(triggers=[lambda _: False]))
+        ),
         checkpointer=db.checkpointer,
     )
     assert (await agent.execute(ask("Go."), thread="t")).state.usage == times(4)
