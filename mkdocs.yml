@@ -8,6 +8,7 @@ theme:
   features: [content.code.copy, navigation.sections, toc.follow]
 
 hooks: [tools/docs_site.py]
+extra_css: [wide.css]
 
 plugins:
   - search
@@ -16,13 +17,14 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [tools/docs_site.py:HideUndocumentedDunders]
+            extensions: [tools/docs_site.py:HideInternals]
             filters: public
             group_by_category: false
             inherited_members: true
             members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
+            line_length: 88
             show_if_no_docstring: true
             show_root_heading: false
             show_root_toc_entry: false

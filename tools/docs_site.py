@@ -17,15 +17,19 @@ ROOT_PAGES = {
     ROOT / "CHANGELOG.md": "changelog.md",
     ROOT / "CONTRIBUTING.md": "contributing.md",
 }
+WIDE = ".md-grid { max-width: 72rem }"  # The samples have lines of 100 characters.
 LOCAL_LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 
 
-class HideUndocumentedDunders(griffe.Extension):
-    """Keeps methods such as `__repr__` out of the reference, unless they have a docstring."""
+class HideInternals(griffe.Extension):
+    """Keeps undocumented dunders, and how `__init__` sets an attribute, out of the reference."""
 
-    def on_function_instance(self, *, func: griffe.Function, **_: object) -> None:
-        if func.is_special and not func.docstring and func.name != "__init__":
-            func.public = False
+    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
+        for name, member in list(cls.members.items()):
+            if member.is_special and not member.docstring and name != "__init__":
+                cls.del_member(name)
+            elif isinstance(member, griffe.Attribute) and "class-attribute" not in member.labels:
+                member.value = None
 
 
 def public_modules() -> list[str]:
@@ -43,10 +47,11 @@ def on_config(config: MkDocsConfig) -> None:
 def on_files(files: Files, config: MkDocsConfig) -> None:
     """Replace the manual's pages with their form for the site, and add the generated ones."""
     pages = {f"reference/{name}.md": f"# {name}\n\n::: {name}\n" for name in public_modules()}
+    pages["wide.css"] = WIDE
     written = ROOT_PAGES | {path: path.name for path in DOCS.glob("*.md")}
     for path, name in written.items():
         pages[name], sources = relinked(path)
-        pages |= {address(source): source_page(source) for source in sources}
+        pages |= {address(source): source_page(source) for source in sources if source.exists()}
     for name, content in pages.items():
         if original := files.get_file_from_path(name):
             files.remove(original)
