@@ -37,6 +37,10 @@ _ADVANCE = f"""
     WHERE name = :name AND stamp = :after AND (holder = :me OR :may_take AND {IS_FREE})
     RETURNING id"""
 _INSERT = "INSERT INTO loom_checkpoints VALUES (:id, :number, :stamp, :crc, :data)"
+_ADVANCE_AND_INSERT = f"""
+    WITH advanced AS ({_ADVANCE})
+    INSERT INTO loom_checkpoints SELECT id, :number, :stamp, :crc, :data FROM advanced
+    RETURNING thread"""
 _IS_STORED = """
     SELECT 1 FROM loom_threads t JOIN loom_checkpoints c ON c.thread = t.id
     WHERE t.name = :name AND c.number = :number AND c.stamp = :stamp"""
@@ -263,16 +267,17 @@ class _SqlHold:
             "holder": None if last else lease.id,
             "may_take": not lease.taken,
         }
+        chained = self.workers.driver.chains_writes
 
         def write(sql: Sql) -> bool:
-            if rows := sql(_ADVANCE, values):
+            rows = sql(_ADVANCE_AND_INSERT if chained else _ADVANCE, values)
+            if rows and not chained:
                 sql(_INSERT, {**values, "id": rows[0][0]})
-                return True
             # An earlier attempt may have been committed, and its reply lost.
-            return bool(sql(_IS_STORED, values))
+            return bool(rows or sql(_IS_STORED, values))
 
         lease.needs_release = True
-        stored = await self.workers.transact(lease.thread, write)
+        stored = await self.workers.transact(lease.thread, write, one_statement=chained)
         if stored:
             lease.taken = True
             lease.needs_release = not last

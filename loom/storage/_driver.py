@@ -34,6 +34,9 @@ class Driver(Protocol):
     owns_database: ClassVar[bool]
     """Whether tables that are not Loom's make the database someone else's."""
 
+    chains_writes: ClassVar[bool]
+    """Whether one statement can write to two tables, and commit without another round trip."""
+
     search_schema: ClassVar[Sequence[str]]
     """The statements that add the store's search index to a database."""
 

@@ -121,6 +121,7 @@ class _PostgresDriver:
 
     concurrency: ClassVar[int] = 4
     owns_database: ClassVar[bool] = False
+    chains_writes: ClassVar[bool] = False  # An application's pool may not commit by itself.
     search_schema: ClassVar[Sequence[str]] = POSTGRES_SEARCH
     name: str
     loop: EventLoopToken
@@ -201,6 +202,8 @@ class _PostgresDriver:
 
 class _OwnPool(_PostgresDriver):
     """Makes its pool from an address, with a connection for each worker and one for leases."""
+
+    chains_writes: ClassVar[bool] = True
 
     def __init__(self, address: str) -> None:
         given = _parse(address)

@@ -88,6 +88,7 @@ class SQLite(Database):
 class _SqliteDriver:
     concurrency: ClassVar[int] = 1
     owns_database: ClassVar[bool] = True
+    chains_writes: ClassVar[bool] = False
     search_schema: ClassVar[Sequence[str]] = SQLITE_SEARCH
 
     def __init__(self, path: str) -> None:

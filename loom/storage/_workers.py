@@ -83,9 +83,15 @@ class Workers:
         for thread in self._threads:
             thread.join()
 
-    async def transact(self, key: str, work: Callable[[Sql], T]) -> T:
-        """Run `work` in a write transaction. It may be run again if that fails."""
-        return cast(T, await self._submit(_Job(key, work, writes=True, one_statement=False)))
+    async def transact(
+        self, key: str, work: Callable[[Sql], T], *, one_statement: bool = False
+    ) -> T:
+        """Run `work` in a write transaction. It may be run again if that fails.
+
+        If only `one_statement` of it writes, that statement can be its own transaction.
+        """
+        job = _Job(key, work, writes=True, one_statement=one_statement)
+        return cast(T, await self._submit(job))
 
     async def read(self, key: str, work: Callable[[Sql], T]) -> T:
         """Run `work`, which writes nothing. Its statements may see different moments."""
