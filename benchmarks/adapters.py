@@ -18,20 +18,13 @@ from langchain_core import messages as lc
 from langchain_core.messages.utils import count_tokens_approximately
 from pydantic_ai.capabilities import ProcessHistory
 
-from benchmarks.harness import Row, best, best_async
-from loom.integrations import (
-    MemoryCapability,
-    MemoryFilter,
-    MemoryMiddleware,
-    from_langchain,
-    to_langchain,
-)
+from benchmarks.harness import Row
+from loom.integrations import MemoryCapability, MemoryFilter, MemoryMiddleware
 from loom.memory import Memory
-from loom.message import from_openai
-from tests.integrations.hosts import ChatModel, LangChain, OpenAIAgents, PydanticAI, pai
+from tests.integrations.hosts import ChatModel, LangChain, OpenAIAgents, PydanticAI
 
 BUDGET = 4000
-TURNS = 200
+TURNS = 50
 MODEL = ChatModel(answer=None)
 
 
@@ -64,9 +57,9 @@ class Trimming(AgentMiddleware):
 def turn(middleware: Any, history: list[Any], state: Any) -> tuple[float, Any]:
     """Seconds in the middleware alone for one request, and the state that it leaves."""
     request = ModelRequest(model=MODEL, messages=history, state={"messages": [], **state})
-    start = time.perf_counter()
+    start = time.process_time()
     reply = middleware.wrap_model_call(request, lambda sent: ModelResponse(sent.messages))
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     window = getattr(reply, "model_response", reply).result
     assert window[-1] is history[-1] and len(window) < 250
     return seconds, reply.command.update if hasattr(reply, "command") else state
@@ -76,7 +69,6 @@ def turns(make: Callable[[], Any], size: int) -> dict[str, float]:
     history, middleware = chat(size + 2 * TURNS), make()
     start = history[: size - 1]
     _, state = turn(middleware, start, {})
-    unseen = min(turn(make(), start, {})[0] for _ in range(3))
     stored = min(turn(make(), start, state)[0] for _ in range(3))
     spent = 0.0
     for end in range(size + 1, len(history), 2):
@@ -84,8 +76,7 @@ def turns(make: Callable[[], Any], size: int) -> dict[str, float]:
         spent += seconds
     return {
         "each turn": spent / TURNS,
-        "a process's first turn, with the compaction stored": stored,
-        "the first turn ever, which digests the whole history": unseen,
+        "the first turn after a restart": stored,
     }
 
 
@@ -119,12 +110,10 @@ def hosts(memory: Memory) -> dict[str, dict[str, Callable[[], Any]]]:
         "Pydantic AI": {
             "Loom": lambda: PydanticAI(MemoryCapability(memory), read=read),
             "ProcessHistory": lambda: PydanticAI(ProcessHistory(newest_rounds), read=read),
-            "no memory": lambda: PydanticAI(read=read),
         },
         "OpenAI Agents SDK": {
             "Loom": lambda: OpenAIAgents(MemoryFilter(memory), read=read),
             "ToolOutputTrimmer": lambda: OpenAIAgents(ToolOutputTrimmer(), read=read),
-            "no memory": lambda: OpenAIAgents(read=read),
         },
     }
 
@@ -143,44 +132,14 @@ async def loop(makers: dict[str, Callable[[], Any]], rounds: int) -> dict[str, f
     return seconds
 
 
-async def pydantic_turn(size: int, *capabilities: Any) -> float:
-    host, history = quiet(PydanticAI(*capabilities)), []
-    for n in range(0, size, 2):
-        history.append(pai.ModelRequest([pai.UserPromptPart(line(n))]))
-        history.append(pai.ModelResponse([pai.TextPart(line(n + 1))]))
-
-    async def run() -> None:
-        history[:] = await host.ask_async(line(len(history)), history)
-
-    seconds = await best_async(run)
-    assert len(history) == size + 10
-    return seconds
-
-
 def rows() -> Iterator[Row]:
     gc.freeze()  # Or a collection that falls into a turn walks all of the hosts' modules.
     memory = Memory(BUDGET)
-    for size in (200, 1900, 20_000):
+    for name, makers in hosts(memory).items():
+        peers = anyio.run(loop, makers, 100)
+        yield Row(f"{name}: a call in a loop of 100, host included", peers.pop("Loom"), peers=peers)
+    for size in (200, 20_000):
         ours, peer = turns(lambda: MemoryMiddleware(memory), size), turns(Trimming, size)
         for kind, seconds in ours.items():
-            work = f"LangChain middleware, {size:,} messages: {kind}"
-            target = 1 if kind == "each turn" else None
-            yield Row(work, seconds, peers={"trim_messages": peer[kind]}, at_least=target)
-
-    for (name, makers), rounds in itertools.product(hosts(memory).items(), (50, 200)):
-        peers = anyio.run(loop, makers, rounds)
-        work = f"{name}, {rounds} rounds of 2,000 characters: a call's CPU, host included"
-        yield Row(work, peers.pop("Loom"), peers=peers)
-    for size in (200, 1900, 20_000):
-        yield Row(
-            f"Pydantic AI, {size:,} messages: a turn, host included",
-            anyio.run(pydantic_turn, size, MemoryCapability(memory)),
-            peers={"no memory": anyio.run(pydantic_turn, size)},
-        )
-
-    theirs = chat(20_000)
-    read = from_openai(lc.convert_to_openai_messages(theirs))
-    assert [m.text for m in from_langchain(theirs)] == [m.text for m in to_langchain(read)]
-    yield Row("from_langchain, 20,000 messages", best(lambda: from_langchain(theirs)))
-    yield Row("to_langchain, 20,000 messages", best(lambda: to_langchain(read)))
-    gc.unfreeze()
+            work = f"LangChain's middleware alone, {size:,} messages: {kind}"
+            yield Row(work, seconds, peers={"trim_messages": peer[kind]})

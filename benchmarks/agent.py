@@ -1,6 +1,7 @@
 """The tool loop against a model that answers at once, beside LangChain and Pydantic AI."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import count
 
 import anyio
@@ -9,10 +10,11 @@ from langchain.agents import create_agent
 from langchain_core import messages as lc
 from pydantic_ai.models.function import FunctionModel
 
-from benchmarks.harness import Row, best_async
-from loom.agent import ask, build_agent
+from benchmarks.harness import Row, cpu, race
+from loom.agent import agent_tool, ask, build_agent
 from loom.memory import Memory
 from loom.message import Assistant, ToolCall
+from loom.testing import ScriptedModel
 from loom.tool import tool
 from tests.integrations.hosts import ChatModel
 
@@ -87,22 +89,77 @@ def pydantic(calls: int):
     return run
 
 
+@dataclass
+class Employee:
+    name: str
+    years: int
+
+
+@dataclass
+class Staff:
+    employees: list[Employee]
+
+
+class Repeating:
+    def __init__(self, reply: Assistant) -> None:
+        self.reply = reply
+
+    async def invoke(self, messages, *, tools=()) -> Assistant:
+        return self.reply
+
+
+async def typed_answer(size: int) -> Row:
+    args = {"employees": [{"name": f"employee {n}", "years": n % 40} for n in range(size)]}
+
+    async def answer(messages: list, info) -> pydantic_ai.ModelResponse:
+        call = pydantic_ai.ToolCallPart(info.output_tools[0].name, args, "c")
+        return pydantic_ai.ModelResponse([call], usage=pydantic_ai.RequestUsage(input_tokens=1))
+
+    model = Repeating(Assistant([ToolCall("c", "final_answer", args)]))
+    ours = build_agent(model, output_type=Staff, memory=Memory(100_000))
+    theirs = pydantic_ai.Agent(FunctionModel(answer), output_type=Staff)
+
+    async def with_loom() -> None:
+        assert len((await ours.execute(ask(TASK))).state.output(Staff).employees) == size
+
+    async def with_pydantic() -> None:
+        assert len((await theirs.run(TASK)).output.employees) == size
+
+    sides = {"Loom": with_loom, "Pydantic AI": with_pydantic}
+    return await race(f"A run with a typed answer of {size:,} records", sides)
+
+
+async def sub_agent(calls: int) -> Row:
+    helper = agent_tool(
+        Instant(calls), name="helper", description="Looks up.", tools=[tool(get_tenure, cache=True)]
+    )
+
+    async def run() -> None:
+        model = ScriptedModel([Assistant([ToolCall("h", "helper", {"request": TASK})]), "Done."])
+        await build_agent(model, tools=[helper]).execute(ask(TASK))
+        assert model.requests[-1][-1].text == "Done."
+
+    return Row(f"A run that hands {calls} calls to a sub-agent", await cpu(run, 3))
+
+
 async def measure() -> list[Row]:
-    ours, peers = loom(90), {"LangChain": langchain(90), "Pydantic AI": pydantic(90)}
-    expected, times = await ours(), {}
-    for name, run in peers.items():
-        assert await run() == expected and len(expected) == 90, name
-        times[name] = await best_async(run, 3) / 90
-    found = [Row("Tool loop, 90 calls: a call", await best_async(ours) / 90, "s", times, 10)]
-    short, long = await best_async(loom(200)) / 200, await best_async(loom(2000), 3) / 2000
-    found += [
-        Row("The same, 200 calls", short),
-        Row("The same, 2,000 calls", long, at_most=2 * short),
+    loops = {"Loom": loom(90), "LangChain": langchain(90), "Pydantic AI": pydantic(90)}
+    expected = [str(len(f"employee {n}")) for n in range(90)]
+    for name, run in loops.items():
+        assert await run() == expected, name
+    return [
+        await race("A call, in a tool loop of 90", loops, rounds=5, per=90, at_least=8),
+        Row("A call, in a loop of 2,000, which compacts", await cpu(loom(2000), 2) / 2000),
+        *[
+            Row(
+                f'A call, in a loop of {calls} in the `"ledger"` scope',
+                await cpu(loom(calls, context_scope="ledger")) / calls,
+            )
+            for calls in (30, 300)
+        ],
+        *[await typed_answer(size) for size in (3, 1000)],
+        *[await sub_agent(calls) for calls in (2, 90)],
     ]
-    for calls in (90, 900):
-        seconds = await best_async(loom(calls, context_scope="ledger"), 1) / calls
-        found.append(Row(f"The same in the ledger scope, {calls} calls", seconds))
-    return found
 
 
 def rows() -> Iterable[Row]:

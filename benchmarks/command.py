@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Row, best
+import anyio
+
+from benchmarks.harness import Row, cpu
 from loom.message import Assistant, Message, ToolCall, ToolResult, User, to_anthropic, to_openai
 
 
@@ -31,23 +33,21 @@ def loom(*args: object) -> str:
     return subprocess.check_output([sys.executable, "-m", "loom", *map(str, args)], text=True)
 
 
-def replay(path: Path, size: int, *options: object) -> None:
-    report = json.loads(loom("replay", path, "--budget=4000", "--json", *options))
+def replay(path: Path, size: int) -> None:
+    report = json.loads(loom("replay", path, "--budget=4000", "--json"))
     assert report["policies"]["memory"]["requests"] == size // 2
 
 
 def rows() -> Iterator[Row]:
-    yield Row("loom --help", best(partial(loom, "--help")))
     with tempfile.TemporaryDirectory() as folder:
-        for size in (200, 2000, 20_000):
-            path, repeats = Path(folder, "chat.json"), 1 if size > 2000 else 3
-            path.write_text(json.dumps(to_openai(conversation(size))))
-            yield Row(f"loom check, {size:,} messages", best(partial(loom, "check", path), repeats))
-            session = Path(folder, "session.jsonl")
+        chat, session = Path(folder, "chat.json"), Path(folder, "session.jsonl")
+        for size in (200, 20_000):
+            chat.write_text(json.dumps(to_openai(conversation(size))))
             session.write_text("".join(claude_code_session(size)))
-            check_session = partial(loom, "check", session)
-            yield Row(f"loom check, a session log of {size:,} lines", best(check_session, repeats))
-            yield Row(f"loom replay, {size:,} messages", best(partial(replay, path, size), repeats))
-            if size == 2000:
-                with_page = partial(replay, path, size, "--html", Path(folder, "page.html"))
-                yield Row(f"loom replay --html, {size:,} messages", best(with_page, repeats))
+            for kind, path in {"OpenAI messages": chat, "lines of a session log": session}.items():
+                seconds = anyio.run(cpu, partial(loom, "check", path))
+                yield Row(f"`loom check`, {size:,} {kind}", seconds)
+        for size in (200, 2000):
+            chat.write_text(json.dumps(to_openai(conversation(size))))
+            seconds = anyio.run(cpu, partial(replay, chat, size))
+            yield Row(f"`loom replay`, {size:,} messages", seconds)

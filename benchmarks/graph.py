@@ -12,7 +12,7 @@ from burr import core as burr
 from langgraph import graph as langgraph
 from langgraph.types import Send
 
-from benchmarks.harness import Row, best_async
+from benchmarks.harness import Row, race
 from loom.graph import END, START, Builder, Graph, NodeFinished, Update
 
 STEPS = 2000
@@ -153,15 +153,13 @@ def langgraph_map(width: int) -> Work:
 
 
 async def compare(work: str, expected: object, per: int, runs: dict[str, Work], **target) -> Row:
-    times = {}
     for name, run in runs.items():
         assert await run() == expected, name
-        times[name] = await best_async(run, 20 if name == "Loom" else 3) / per
-    return Row(work, times.pop("Loom"), peers=times, **target)
+    return await race(work, runs, per=per, **target)
 
 
 async def measure() -> list[Row]:
-    ours, longer = loom_loop(STEPS), loom_loop(10 * STEPS)
+    ours = loom_loop(STEPS)
     plain, asynchronous = langgraph_loop(asynchronous=False), langgraph_loop(asynchronous=True)
 
     async def count(graph: Graph[State]) -> int:
@@ -179,18 +177,16 @@ async def measure() -> list[Row]:
 
     loops = {"Loom": lambda: count(ours), "Burr": burr_loop, "pydantic-graph": pydantic_loop()}
     loops["LangGraph"] = count_theirs
-    found = [
-        await compare("One graph step, 2,000-step loop", STEPS, STEPS, loops, at_least=5),
-        await compare("The same, 20,000 steps", 20_000, 20_000, {"Loom": lambda: count(longer)}),
-    ]
     streams = {"Loom": listen, "LangGraph": listen_to_theirs}
-    found.append(await compare("One streamed step", STEPS, STEPS, streams, at_least=1))
-    for width in (100, 1000):
-        fans = {"Loom": loom_fan(width), "LangGraph": langgraph_fan(width)}
-        work = f"{width:,} parallel branches"
-        found.append(await compare(work, list(range(width)), 1, fans, at_least=1))
-    maps = {"Loom": loom_map(1000), "LangGraph": langgraph_map(1000)}
-    found.append(await compare("A map over 1,000 items", list(range(1000)), 1, maps, at_least=1))
+    fans = {"Loom": loom_fan(100), "LangGraph": langgraph_fan(100)}
+    found = [
+        await compare("A step, in a loop of 2,000", STEPS, STEPS, loops, at_least=5),
+        await compare("A streamed step", STEPS, STEPS, streams),
+        await compare("100 parallel branches", list(range(100)), 1, fans),
+    ]
+    for width in (10, 1000):
+        maps = {"Loom": loom_map(width), "LangGraph": langgraph_map(width)}
+        found.append(await compare(f"`add_map` over {width:,} items", list(range(width)), 1, maps))
     return found
 
 

@@ -1,22 +1,34 @@
 """A whole process that only imports."""
 
-import compileall
+import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable
+from functools import partial
+from tempfile import TemporaryDirectory
 
-import loom
-from benchmarks.harness import Row, best
+import anyio
 
-
-def process(modules: str) -> float:
-    return best(lambda: subprocess.run([sys.executable, "-c", f"import {modules}"], check=True), 15)
+from benchmarks.harness import Row, cpu, race
 
 
-def rows() -> Iterator[Row]:
-    compileall.compile_dir(Path(loom.__file__).parent, quiet=1)  # as an install does
-    peers = {"pydantic-graph": process("pydantic_graph")}
-    ours = process("loom.graph, loom.message; from loom.memory import Memory, Summarizer")
-    yield Row("Import loom.graph, loom.memory and loom.message", ours, peers=peers, at_least=1)
-    yield Row("Import loom.agent", process("loom.agent"))
+async def measure(bytecode: str) -> list[Row]:
+    # The first round compiles both sides and all that they import, as an install does.
+    environment = {**os.environ, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+
+    def importing(modules: str) -> partial:
+        command = [sys.executable, "-c", f"import {modules}"]
+        return partial(subprocess.run, command, env=environment, check=True)
+
+    peer = {"pydantic-graph": importing("pydantic_graph")}
+    core = {"Loom": importing("loom.graph, loom.memory, loom.message"), **peer}
+    return [
+        await race("`loom.graph`, `loom.memory` and `loom.message`", core, rounds=9, at_least=1),
+        await race("`loom.graph` alone", {"Loom": importing("loom.graph"), **peer}, rounds=5),
+        Row("`loom.agent`", await cpu(importing("loom.agent"), 5)),
+    ]
+
+
+def rows() -> Iterable[Row]:
+    with TemporaryDirectory() as bytecode:
+        return anyio.run(measure, bytecode)

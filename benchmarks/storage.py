@@ -1,5 +1,6 @@
 """Saved chats and the store, beside LangGraph's savers. Every commit on both sides is durable."""
 
+import gc
 import random
 import sqlite3
 import time
@@ -24,9 +25,9 @@ from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
 from benchmarks.databases import backends, empty_database
-from benchmarks.harness import Row
+from benchmarks.harness import Row, best_async
 from loom.codec import Log
-from loom.graph import END, START, Builder, Update, runtime
+from loom.graph import END, START, Builder, Update
 from loom.message import Assistant, Message, User
 from loom.storage import open_database
 
@@ -62,9 +63,6 @@ class LoomChat:
 
     async def load(self, thread: str) -> list[str]:
         return [message.text for message in (await self.graph.load(thread)).state.messages]
-
-    async def history(self, thread: str) -> int:
-        return len((await self.graph.history(thread))[0].state.messages)
 
     async def delete(self, threads: list[str]) -> None:
         assert await self.db.checkpointer.prune(older_than=timedelta(0)) == len(threads)
@@ -102,10 +100,6 @@ class TheirChat:
     async def load(self, thread: str) -> list[str]:
         state = await self.call("get_state", {"configurable": {"thread_id": thread}})
         return [message.content for message in state.values["messages"]]
-
-    async def history(self, thread: str) -> int:
-        states = list(self.graph.get_state_history({"configurable": {"thread_id": thread}}))
-        return len(states[0].values["messages"])
 
     async def delete(self, threads: list[str]) -> None:
         for thread in threads:
@@ -150,7 +144,7 @@ async def timed(work: Awaitable[object], expected: object = None) -> float:
     return seconds
 
 
-async def one_chat(side: Callable, backend: str, turns: int, history: bool) -> dict[str, float]:
+async def one_chat(side: Callable, backend: str, turns: int = TURNS) -> dict[str, float]:
     async def talk(chat) -> None:
         for turn in range(turns):
             await chat.say("t", turn)
@@ -162,18 +156,15 @@ async def one_chat(side: Callable, backend: str, turns: int, history: bool) -> d
         if backend == "SQLite":
             figures["disk"] = sum(file.stat().st_size for file in Path(address).parent.iterdir())
         loads = []
-        for _ in range(7):
+        for _ in range(3):
             async with side(address) as chat:
                 loads.append(await timed(chat.load("t"), said))
         figures["first load"] = min(loads)
-        if history:
-            async with side(address) as chat:
-                figures["whole history"] = await timed(chat.history("t"), len(said))
     return figures
 
 
 async def many_chats(side: Callable, backend: str) -> dict[str, float]:
-    threads = [f"t{index}" for index in range(1000)]
+    threads = [f"t{index}" for index in range(500)]
 
     async def talk(chat, thread: str) -> None:
         for turn in range(3):
@@ -192,28 +183,35 @@ async def many_chats(side: Callable, backend: str) -> dict[str, float]:
             return figures | {"prune": await timed(chat.delete(threads))}
 
 
-async def saves_in_branches(count: int) -> Row:
-    async def saver(_: Chat) -> None:
-        for index in range(count):
-            await runtime().save(LoomChat.adding(User(text(index))))
+async def corrections(size: int) -> Row:
+    """`graph.update` on a thread that this process has loaded."""
+    with empty_database("SQLite") as address:
+        async with loom(address) as chat:
+            await chat.graph.execute(Chat(Log(User(text(n)) for n in range(size))), thread="t")
+            seconds = await best_async(lambda: chat.graph.update("t", chat.adding(User("Hi"))))
+            assert len(await chat.load("t")) == size + 6
+    return Row(f"SQLite: `graph.update` on {size:,} messages", seconds)
 
+
+async def saved_map(size: int) -> Row:
+    async def each(_: Chat, index: int) -> Update[Chat]:
+        return LoomChat.adding(User(text(index)))
+
+    builder = Builder(Chat).add_map("each", each, over=lambda _: range(size))
     with empty_database("SQLite") as address:
         async with open_database(address) as db:
-            builder = Builder(Chat).with_checkpointer(db.checkpointer)
-            for name in "ab":
-                builder.add_node(name, saver).add_sequence(START, name, END)
+            builder.add_sequence(START, "each", END).with_checkpointer(db.checkpointer)
 
             async def run() -> int:
                 return len((await builder.build().execute(Chat())).state.messages)
 
-            seconds = await timed(run(), 2 * count)
-    return Row(f"SQLite, {count:,} saves in each of two branches: a save", seconds / 2 / count)
+            return Row(f"SQLite: a saved `add_map` over {size:,} items", await timed(run(), size))
 
 
 @asynccontextmanager
 async def loom_store(address: str) -> AsyncIterator[tuple]:
     async with open_database(address) as db:
-        yield db.store.put, db.store.get, db.store.search
+        yield db.store.put, db.store.get
 
 
 @asynccontextmanager
@@ -225,21 +223,16 @@ async def their_store(address: str) -> AsyncIterator[tuple]:
         async def get(namespace: tuple[str, ...], key: str) -> object:
             return (await store.aget(namespace, key)).value
 
-        yield store.aput, get, store.asearch
+        yield store.aput, get
 
 
 async def store_calls(side: Callable, backend: str) -> dict[str, float]:
-    items = [(("users", f"u{i // 20:03}"), f"k{i}", {"note": text(i)}) for i in range(2000)]
+    items = [(("users", f"u{i // 20:03}"), f"k{i}", {"note": text(i)}) for i in range(1000)]
     with empty_database(backend) as address:
-        async with side(address) as (put, get, search):
-
-            async def count(namespace: tuple[str, ...]) -> int:
-                return len(await search(namespace, limit=100))
-
+        async with side(address) as (put, get):
             times = {
                 "put": [await timed(put(*item)) for item in items],
                 "get": [await timed(get(*item[:2]), item[2]) for item in items],
-                "search for 20": [await timed(count(item[0]), 20) for item in items[::20]],
             }
     return {call: sum(seconds) / len(seconds) for call, seconds in times.items()}
 
@@ -266,30 +259,28 @@ async def compare(
 
 
 async def measure() -> list[Row]:
-    found = [await saves_in_branches(count) for count in (200, 2000)]
+    found = []
     for backend in backends():
-        sqlite = backend == "SQLite"
-        sides = {"Loom": loom, "LangGraph": their_async}
-
-        def chat(side: Callable, turns: int = TURNS, backend: str = backend) -> Awaitable:
-            return one_chat(side, backend, turns, history=side in (loom, their_blocking))
-
-        more = {
-            "blocking": their_blocking,
-            "no snapshots": partial(their_blocking, snapshot_frequency=10**6),
-        }
-        every, targets = (sides | more, {"a saved turn": 8, "disk": 5}) if sqlite else (sides, {})
-        found += await compare(f"{backend}, 300 turns", chat, every, targets, rounds=5)
-        for turns in (3000, 10_000) if sqlite else (3000,):
-            longer = partial(chat, turns=turns)
-            found += await compare(f"{backend}, {turns:,} turns", longer, {"Loom": loom}, {})
+        sides = savers = {"Loom": loom, "LangGraph": their_async}
+        if backend == "SQLite":
+            savers = sides | {
+                "its blocking saver": their_blocking,
+                "that without snapshots": partial(their_blocking, snapshot_frequency=10**6),
+            }
+        chat, targets = partial(one_chat, backend=backend), {"a saved turn": 8, "disk": 5}
+        found += await compare(f"{backend}, 300 turns", chat, savers, targets, rounds=3)
+        if backend == "SQLite":
+            longer = partial(chat, turns=3000)
+            found += await compare(f"{backend}, 3,000 turns", longer, {"Loom": loom}, {})
         many = partial(many_chats, backend=backend)
-        found += await compare(f"{backend}, 1,000 threads", many, sides, {})
+        found += await compare(f"{backend}, 500 threads", many, sides, {})
         stores = {"Loom": loom_store, "LangGraph": their_store}
         calls = partial(store_calls, backend=backend)
-        found += await compare(f"{backend}, a store of 2,000", calls, stores, {})
-    return found
+        found += await compare(f"{backend}, a store of 1,000", calls, stores, {})
+    found += [await corrections(size) for size in (200, 20_000)]
+    return [*found, await saved_map(1000)]
 
 
 def rows() -> Iterable[Row]:
+    gc.freeze()  # Or a collection that falls into a turn walks all of the peer's modules.
     return anyio.run(measure)

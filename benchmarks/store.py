@@ -28,7 +28,7 @@ from langgraph.store.postgres.aio import AsyncPostgresStore
 from langgraph.store.sqlite.aio import AsyncSqliteStore
 
 from benchmarks.databases import POSTGRES, backends, empty_database
-from benchmarks.harness import Row, show
+from benchmarks.harness import Row, table
 from loom.storage import Database, open_database
 
 DIMENSIONS = 384
@@ -203,7 +203,7 @@ async def compare(backend: str, corpus: Corpus) -> list[Row]:
     return rows
 
 
-def rows(size: int = 10_000) -> Iterator[Row]:
+def rows(size: int = 100_000) -> Iterator[Row]:
     corpus = Corpus(size)
     for backend in backends():
         if backend == "SQLite" and not hasattr(sqlite3.Connection, "enable_load_extension"):
@@ -213,4 +213,4 @@ def rows(size: int = 10_000) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    show("store", rows(int(sys.argv[1]) if sys.argv[1:] else 100_000))
+    print(table(rows(*map(int, sys.argv[1:]))))

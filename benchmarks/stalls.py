@@ -1,0 +1,121 @@
+"""The event loop's longest stall while it serves 100 stored threads, and one has a long history.
+
+Each of the 100 sends its agent a message every second. A stall is the longest gap between the
+ticks of a task that sleeps for a millisecond. The garbage collector runs as it normally does.
+"""
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable
+from statistics import median
+
+import anyio
+
+from benchmarks.chats import chat
+from benchmarks.databases import empty_database
+from benchmarks.harness import Row
+from loom.agent import AgentState, ask, build_agent
+from loom.graph import END, START, Builder, Graph
+from loom.memory import Conversation, Memory
+from loom.message import Assistant
+from loom.storage import Database, open_database
+
+THREADS = 100
+MESSAGES = 50_000
+ROUNDS = 3
+AIM = 0.025
+
+
+class Instant:
+    async def invoke(self, messages, *, tools=()) -> Assistant:
+        return Assistant("An engineer will visit on Friday.")
+
+
+class Stalls:
+    """The longest stall of each round, for each kind of work."""
+
+    def __init__(self) -> None:
+        self.found: defaultdict[str, list[float]] = defaultdict(list)
+        self.without_collections: defaultdict[str, list[float]] = defaultdict(list)
+        self._longest = self._longest_without = self._collecting = self._collection_start = 0.0
+
+    def time_collection(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self._collection_start = time.perf_counter()
+        else:
+            self._collecting += time.perf_counter() - self._collection_start
+
+    async def tick(self) -> None:
+        while True:
+            before, self._collecting = time.perf_counter(), 0.0
+            await anyio.sleep(0.001)
+            gap = time.perf_counter() - before
+            self._longest = max(self._longest, gap)
+            self._longest_without = max(self._longest_without, gap - self._collecting)
+
+    async def during(self, name: str, work: Awaitable):
+        await anyio.sleep(0.05)  # The threads catch up after this benchmark's own preparations.
+        self._longest = self._longest_without = 0.0
+        result = await work
+        await anyio.sleep(0.005)
+        self.found[name].append(self._longest)
+        self.without_collections[name].append(self._longest_without)
+        return result
+
+
+async def serve(agent: Graph[AgentState], number: int) -> None:
+    await anyio.sleep(number / THREADS)
+    while True:
+        await agent.execute(ask("My line has dropped again."), thread=f"customer-{number}")
+        await anyio.sleep(1)
+
+
+async def one_round(stalls: Stalls, db: Database, thread: str) -> None:
+    async def nothing(_: AgentState) -> None:
+        """The graph only stores its input."""
+
+    builder = Builder(AgentState).add_node("nothing", nothing).add_sequence(START, "nothing", END)
+    graph, memory = builder.with_checkpointer(db.checkpointer).build(), Memory(8000)
+    state = AgentState(conversation=Conversation(chat(MESSAGES, tools=True)))
+    ticket = state.conversation.messages[42].tool_calls[0].args["ticket"]
+
+    await stalls.during("Nothing else", anyio.sleep(1))
+    await stalls.during("The first save of 50,000 messages", graph.execute(state, thread=thread))
+    del state
+    db.checkpointer.cache.discard(thread)
+    loaded = (await stalls.during("Loading them", graph.load(thread))).state.conversation
+    assert len(loaded.messages) == MESSAGES
+
+    found = await stalls.during("The first search of them", memory.recall(loaded, ticket))
+    assert ticket in str(found[0].content)
+    for budget in (8000, 1_000_000):
+        name = f"Compacting them to a budget of {budget:,} tokens"
+        compacted = await stalls.during(name, Memory(budget).fit(loaded))
+        assert len(compacted.window) < MESSAGES
+    db.checkpointer.cache.discard(thread)
+
+
+async def measure(address: str) -> list[Row]:
+    stalls = Stalls()
+    gc.callbacks.append(stalls.time_collection)
+    async with open_database(address) as db, anyio.create_task_group() as group:
+        agent = build_agent(Instant(), checkpointer=db.checkpointer)
+        group.start_soon(stalls.tick)
+        for number in range(THREADS):
+            group.start_soon(serve, agent, number)
+        for number in range(ROUNDS):
+            await one_round(stalls, db, f"long-{number}")
+            gc.collect()
+        group.cancel_scope.cancel()
+    gc.callbacks.remove(stalls.time_collection)
+    own = max(map(median, stalls.without_collections.values()))
+    return [
+        *[Row(name, median(found), aim=AIM) for name, found in stalls.found.items()],
+        Row("The worst of these, less the time in garbage collections", own, aim=AIM),
+    ]
+
+
+def rows() -> Iterable[Row]:
+    with empty_database("SQLite") as address:
+        return anyio.run(measure, address)
