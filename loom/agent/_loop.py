@@ -102,7 +102,7 @@ class Loop:
                 reply = await call_model(self._settings.model, window, scope.tools)
                 break
             except ModelError as error:
-                fitted, window = await scope.recover(fitted, window, error)
+                fitted, window = await scope.recover(fitted, error)
         work.keep_fitted(fitted)
         work.meter.estimate(window, reply, scope.memory.token_counter)
         work.meter.check_prices()

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from loom.llm import ContextOverflowError, ModelError
 from loom.memory import Conversation, Memory, ledger_last, reference
-from loom.message import BudgetError, Message, User, count_tokens
+from loom.message import BudgetError, Message, User
 from loom.message.clip import clip
 from loom.message.history import find_request, instructions_end
 from loom.message.thinking import after_changed_prefix
@@ -56,6 +56,11 @@ class Scope:
         """The conversation to go on with, and the messages to send."""
         memory, tools, instructions = self.memory, self.tools, self.instructions
         if self.name == "ledger":
+            # A ledger fills whatever room it has, so after an overflow its budget must shrink.
+            if ceiling := seen.view.layout.ceiling_at(seen.messages):
+                least = self.least(seen)
+                budget = max(ceiling, least + least // 4)
+                memory = evolve(memory, budget=min(budget, memory.budget))
             return await ledger_last(memory, seen, tools=tools, instructions=instructions)
         if self.name == "full":
             self.least(seen)
@@ -75,23 +80,15 @@ class Scope:
         return tokens
 
     async def recover(
-        self, fitted: Conversation, refused: Sequence[Message], error: ModelError
+        self, fitted: Conversation, error: ModelError
     ) -> tuple[Conversation, Sequence[Message]]:
         """As `window`, for use after the provider has refused one. Raises `error` if none helps."""
         memory, tools, instructions = self.memory, self.tools, self.instructions
-        overflowed = isinstance(error, ContextOverflowError)
-        if overflowed and self.name == "full":
+        if self.name == "full" and isinstance(error, ContextOverflowError):
             raise error
-        if overflowed and self.name == "ledger":
-            # A ledger fills whatever room it has, so it is the budget that must shrink.
-            least, counter = self.least(fitted), memory.token_counter
-            schemas = memory.measure(Conversation(), tools=tools)
-            spare = min(count_tokens(refused, counter) + schemas, memory.budget) - least
-            smaller = evolve(self, memory=evolve(memory, budget=least + max(spare // 2, 0)))
-            if spare > least // 10:
-                return await smaller.window(fitted)
         fitted = await memory.recover(fitted, error, tools=tools, instructions=instructions)
-        return await self.window(fitted) if self.name == "ledger" else (fitted, fitted.window)
+        # Even in the ledger scope, send the window whose size the recovery has just chosen.
+        return fitted, fitted.window
 
 
 def _fixed_part(shared: Conversation) -> list[Message]:

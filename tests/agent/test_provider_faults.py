@@ -124,7 +124,7 @@ async def test_after_any_fault_the_next_plain_turn_is_answered(api, scope, tmp_p
         fake.faults, before = [], len(fake.requests)
         state = await thread.turn("Are you there?")
         assert state.conversation.messages[-1].text == "Hello"
-        assert len(fake.requests) - before <= (2 if answered else 10)
+        assert len(fake.requests) - before <= (1 if answered else 10)
 
     logged = [b for m in state.conversation.messages for b in m.content if isinstance(b, Media)]
     assert all(file in logged for file in kept)
