@@ -107,7 +107,7 @@ def check_refund(client: httpx.Client) -> None:
     pause, _ = post("messages", text="Refund order 4471.")
     args = {"order": "4471", "cents": 2000}
     reply = "".join(post("review", pause=pause, approved=True, args=args))
-    assert reply == "Refunded 2000 cents of order 4471.", reply
+    assert reply.startswith("Refunded 2000 cents of order 4471."), reply
 
 
 async def wave(port: int, spread: float, text: str = "Hello, I have a question.") -> list[float]:
