@@ -39,7 +39,7 @@ class State(TypedDict):
 
 
 def simulated_reply(window: list) -> AIMessage:
-    def call(name: str, **args) -> AIMessage:
+    def call(name: str, /, **args) -> AIMessage:
         return AIMessage("", tool_calls=[{"id": uuid.uuid4().hex, "name": name, "args": args}])
 
     last = window[-1]
