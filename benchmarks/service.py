@@ -17,12 +17,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import quantiles
 from typing import Annotated
 
+import fastapi
 import httpx
 import uvicorn
-from fastapi import Body, FastAPI
+from fastapi import Body, Depends, FastAPI
+from fastapi.security import HTTPBearer
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from httpx_sse import connect_sse
 
@@ -32,21 +34,28 @@ from benchmarks.harness import Row
 ROOT = Path(__file__).parent.parent
 USERS = 200
 FIRST_WORD, NEXT_WORD = 0.5, 0.05
-ROUNDS = 3
-ARRIVALS = {"at once": 0.0, "over 1 s": 1.0}
-"""The seconds over which the users send. A reply takes 1.3 s, so all 200 are open together."""
+ROUNDS = 2
+ARRIVALS = {"all at once": 0.0, "spread over 4 s": 4.0}
+"""The seconds over which the users send. The first saturates a worker, and the second does not."""
 
 # "sync" saves each step before the next, as Loom does. "exit" saves nothing until the run ends.
 PEERS = {"LangGraph sync": "sync", "LangGraph exit": "exit"}
+
+Name = Annotated[str, fastapi.Path(pattern=r"^[\w-]{1,64}$")]
 
 
 def bare_app() -> FastAPI:
     from simulated_support import GREETING
 
+    async def identify(customer: Name, key: Annotated[object, Depends(HTTPBearer())]) -> str:
+        return customer
+
     app = FastAPI()
 
     @app.post("/customers/{customer}/cases/{case}/messages", response_class=EventSourceResponse)
-    async def say(customer: str, case: str, text: Annotated[str, Body(embed=True)]):
+    async def say(
+        who: Annotated[str, Depends(identify)], case: Name, text: Annotated[str, Body(embed=True)]
+    ):
         await asyncio.sleep(FIRST_WORD)
         for word in re.findall(r"\S+\s*", GREETING):
             yield ServerSentEvent(event="text", data=word)
@@ -137,7 +146,7 @@ async def wave(port: int, spread: float, text: str = "Hello, I have a question."
 
 
 def sample(clients: dict[str, httpx.Client]) -> dict[str, dict[str, float]]:
-    """Each figure for each service, as the median of the rounds. The services take turns."""
+    """Each figure for each service, as the best of the rounds. The services take turns."""
     figures = defaultdict(lambda: defaultdict(list))
     for _ in range(ROUNDS):
         for arrival, spread in ARRIVALS.items():
@@ -148,7 +157,7 @@ def sample(clients: dict[str, httpx.Client]) -> dict[str, dict[str, float]]:
                 figures[f"{arrival}, p99"][name].append(cuts[98])
                 figures["CPU"][name].append((client.get("/cpu").json() - before) / USERS)
     return {
-        figure: {name: median(values) for name, values in services.items()}
+        figure: {name: min(values) for name, values in services.items()}
         for figure, services in figures.items()
     }
 
@@ -166,12 +175,13 @@ def measure(backend: str) -> Iterator[Row]:
             asyncio.run(wave(client.base_url.port, 0, "My router is the RX-5400."))
         figures = sample(clients)
     for figure, values in figures.items():
-        floor, ours = values.pop("bare"), values.pop("Loom")
-        work = "the server's CPU time for a turn" if figure == "CPU" else f"first token, {figure}"
-        yield Row(f"{backend}: {work}", ours, peers=values)
+        floor = values.pop("bare")
         above = {name: value - floor for name, value in values.items()}
-        overhead = f"  overhead, above bare FastAPI's {floor * 1000:.1f} ms"
-        yield Row(overhead, ours - floor, peers=above, at_least=None if figure == "CPU" else 5)
+        what, target = (
+            ("CPU for a turn", None) if figure == "CPU" else (f"first token, {figure}", 5)
+        )
+        work = f"{backend}: {what}, above bare FastAPI's {floor * 1000:.1f} ms"
+        yield Row(work, above.pop("Loom"), peers=above, at_least=target)
 
 
 def rows() -> Iterable[Row]:
