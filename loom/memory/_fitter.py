@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from anyio import to_thread
 from attrs import evolve, frozen
@@ -19,7 +20,7 @@ from loom.memory._search.words import Match
 from loom.memory._summary.summarizer import Summarizer
 from loom.memory._usage import correction, fingerprint, schema_message
 from loom.memory._window import has_files, is_quick_to_count, window_of
-from loom.message import TokenCounter, User, count_tokens
+from loom.message import BudgetError, TokenCounter, User, count_tokens
 from loom.stream import Compacted, emit
 
 logger = logging.getLogger("loom.memory")
@@ -79,6 +80,8 @@ class Fitter:
         log, schemas = conversation.messages, self._schema_tokens()
         layout = evolve(conversation.view.layout, instructions=self.instructions)
         layout = within_limits(log, layout, self.limits, 0)
+        with suppress(BudgetError):  # It nearly always fits, and then one count is enough.
+            return Planner(log, layout, self.counter).fixed_tokens(self.budget, schemas)
         layout = within_budget(log, layout, self.counter, self.budget, schemas)
         return Planner(log, layout, self.counter).fixed_tokens(self.budget, schemas)
 
