@@ -37,7 +37,7 @@ from loom.graph import Events, Graph, ThreadMovedError, ThreadPendingError
 from loom.llm import Model
 from loom.memory import Memory, Summarizer, SummarizerConfig, trigger_summary_on_fraction
 from loom.storage import Database, open_database
-from loom.stream import Paused, ReplyDiscarded, TextDelta
+from loom.stream import ModelStarted, Paused, ReplyDiscarded, TextDelta
 from loom.tool import ToolContext, tool
 
 Name = Annotated[str, Path(pattern=r"^[\w-]{1,64}$")]  # No slash, which separates a thread's parts.
@@ -87,7 +87,7 @@ def build_support(model: Model, pay: Pay, db: Database) -> Graph[AgentState]:
         instructions="You support a shop's customers. Save facts about them. Billing does refunds.",
         tools=[billing, *fact_tools(db.store, lambda context: context.deps(Customer).facts)],
         memory=Memory(budget=4000, summarizer=Summarizer(model, summaries)),
-        limits=Limits(cost=Decimal(os.environ.get("SUPPORT_SPEND_CAP", "0.50"))),
+        limits=Limits(cost=Decimal("0.50")),
         checkpointer=db.checkpointer,
     )
 
@@ -96,14 +96,18 @@ async def relay(
     run: AbstractAsyncContextManager[Events[AgentState]],
 ) -> AsyncIterator[ServerSentEvent]:
     """Turn a run's events into those that a customer may see."""
+    reply = ""
     try:
         async with run as events:
             async for event in events:
                 match event:
-                    case TextDelta(node="support"):  # Not "support/billing", the sub-agent.
+                    case ModelStarted(node="support"):  # Not "support/billing", the sub-agent.
+                        reply = ""
+                    case TextDelta(node="support"):
+                        reply += event.text
                         yield ServerSentEvent(event="text", data=event.text)
-                    case ReplyDiscarded(node="support"):
-                        yield ServerSentEvent(event="discard", data="")
+                    case ReplyDiscarded(node="support"):  # The client removes this text again.
+                        yield ServerSentEvent(event="discard", data=reply)
                     case Paused():
                         yield ServerSentEvent(event="paused", data=event.id)
         yield ServerSentEvent(event="done", data="")

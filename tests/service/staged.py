@@ -8,7 +8,7 @@ from simulated_support import SimulatedSupport
 from support_service import create_app
 
 from loom.llm import Fallback, ModelError
-from loom.message import Assistant, Usage
+from loom.message import Assistant, Text, ToolCall, Usage
 from loom.stream import TextDelta, emit, wants_text
 
 FOLDER = Path(os.environ["STAGE"])
@@ -47,6 +47,9 @@ class Staged:
             record("summaries", "one")
             await emit(TextDelta("Internal summary."))
             return Assistant("Internal summary.", usage=Usage(1, 1), model=self.name)
+        if text == "Stumble.":
+            await emit(TextDelta("Let me look. "))
+            return Assistant([Text("Let me look. "), ToolCall("c1", "find_facts", {})])
         if text.startswith("Hold "):
             await emit(TextDelta("One moment. "))
             await wait_while_held(text.split()[1])
@@ -57,7 +60,8 @@ class Staged:
 
 
 def staged_app():
-    app = create_app(Fallback(Staged({"Stumble.", "Fail."}), Staged({"Fail."})), pay)
+    primary, secondary = Staged({"Fail.", "No saved fact matches."}), Staged({"Fail."})
+    app = create_app(Fallback(primary, secondary), pay)
     app.get("/worker")(lambda: os.getpid())
 
     async def recording_ends(scope, receive, send):

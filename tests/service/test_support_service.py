@@ -131,13 +131,14 @@ def test_a_summary_is_never_streamed_to_the_customer(service, cases):
 
 def test_a_reply_that_fails_halfway_is_discarded_and_replaced(cases):
     events = cases[0].say("Stumble.")
-    assert events[:2] == [("text", "Half a "), ("discard", "")]
-    assert text(events[2:]) == cases[1].show().json()["answer"]
+    assert events[:3] == [("text", "Let me look. "), ("text", "Half a "), ("discard", "Half a ")]
+    assert text(events[3:]) == cases[1].show().json()["answer"]
 
 
 def test_a_failure_shows_no_details_and_the_next_message_works(cases):
     events = cases[0].say("Fail.")
-    assert events[-2:] == [("discard", ""), ("error", "failed")] and "private" not in str(events)
+    assert events[-2:] == [("discard", "Half a "), ("error", "failed")]
+    assert "private" not in str(events)
     assert text(cases[1].say("Hello."))
 
 
