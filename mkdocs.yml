@@ -62,6 +62,7 @@ nav:
       - code-action.md
       - graphs.md
       - persistence.md
+      - editing.md
       - The store: store.md
       - serving.md
   - More:
