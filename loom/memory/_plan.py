@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen
 
-from loom.memory._digest.records import split_json
+from loom.memory._digest.records import names_a_file, split_json
 from loom.memory._files.withholding import without_withheld
 from loom.memory._layout import Layout
-from loom.memory._ledger import reference
+from loom.memory._ledger import paired, reference
 from loom.memory._window import compacted_results, digest_message, has_files, show_exchange
 from loom.message import (
     Assistant,
@@ -195,10 +195,10 @@ class Planner:
         positions = _positions(exchanges)
         messages = [m for e in exchanges for m in compacted_results(self.log[e.start : e.stop])]
         references = [reference(self.layout.number(position)) for position in positions]
-        tabled = [
-            message if message is self.log[position] else _as_records(message)
-            for position, message in zip(positions, messages, strict=True)
-        ]
+        tabled = list(messages)
+        for index, result, call in paired(enumerate(messages)):
+            if call and result is messages[index] and not names_a_file(call):
+                tabled[index] = _as_records(result)
         for index, position in enumerate(positions):
             shown = without_withheld(self.layout, position, messages[index])
             if shown is not messages[index]:
@@ -223,5 +223,7 @@ def _positions(exchanges: Iterable[range]) -> list[int]:
 
 def _as_records(result: Message) -> Message:
     """A JSON result with one record on each line. That is smaller, and is clipped between them."""
-    records = split_json(result.text) if len(result.text) > 600 else None
+    records = (
+        split_json(result.text) if len(result.content) == 1 and len(result.text) > 600 else None
+    )
     return evolve(result, content="\n".join(r.text for r in records)) if records else result

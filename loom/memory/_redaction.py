@@ -3,16 +3,21 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from attrs import evolve, frozen
 
 from loom.codec import Json, JsonObject
 from loom.errors import ConfigError
+from loom.memory._digest.quotes import quoted
 from loom.memory._layout import Layout
 from loom.message import Block, Document, Message, Native, Opaque, Text, Thinking, ToolCall
 
 MARK = "[redacted]"
+
+_JSON_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"')
+_LABEL = re.compile(r"m\d+ (?:[a-z ,]+: )?")
 
 
 @frozen
@@ -27,12 +32,31 @@ class Redactor:
             return cls(secret)
         if not isinstance(secret, str) or not secret.strip():
             raise ConfigError("redact takes the text to remove, or a compiled pattern for it.")
-        # A JSON result holds the secret with its quotes and accents escaped.
-        spellings = [json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], secret]
-        return cls(re.compile("|".join(map(re.escape, dict.fromkeys(spellings)))))
+        # The secret may have been wrapped differently, or escaped by a repr.
+        spelled = r"\s+".join(map(re.escape, secret.split()))
+        return cls(re.compile(f"{spelled}|{re.escape(repr(secret + chr(34))[1:-2])}"))
 
     def text(self, text: str) -> str:
+        if "\\" in text:
+            text = _JSON_STRING.sub(self._json_string, text)
         return self.pattern.sub(lambda match: MARK if match[0] else "", text)
+
+    def _json_string(self, literal: re.Match[str]) -> str:
+        """A JSON string, redacted as it reads once its escapes are decoded."""
+        try:
+            decoded = json.loads(literal[0])
+        except ValueError:
+            return literal[0]
+        redacted = self.text(decoded)
+        return literal[0] if redacted == decoded else json.dumps(redacted)
+
+    def quotation(self, text: str) -> str:
+        """Loom's own quotations, redacted as the originals read, with their references intact."""
+        entries = []
+        for entry in re.split(r"\n(?!> )", text):
+            label = match[0] if (match := _LABEL.match(entry)) else ""
+            entries.append(label + quoted(self.text(entry[len(label) :].replace("\n> ", "\n"))))
+        return "\n".join(entries)
 
     def message(self, message: Message) -> Message:
         redacted = evolve(
@@ -58,16 +82,25 @@ class Redactor:
             instructions=layout.instructions and self.text(layout.instructions),
             # A clip may have cut through the secret, so the next `fit` makes it again.
             clipped=tuple((p, self.message(m)) for p, m in layout.clipped if p not in changed),
-            brought_back=tuple((p, self.text(text)) for p, text in layout.brought_back),
-            shown=self.text(layout.shown),
+            brought_back=tuple((p, self.quotation(text)) for p, text in layout.brought_back),
+            shown=self.quotation(layout.shown),
             summary_shown=layout.summary_shown and self.text(layout.summary_shown),
-            held_back=layout.held_back and self.text(layout.held_back),
+            held_back=layout.held_back and self.quotation(layout.held_back),
             summary=summary,
             digest=None,
         )
 
     def _facts(self, facts: Mapping[str, str]) -> dict[str, str]:
-        return {self.text(name): self.text(value) for name, value in facts.items()}
+        return dict(zip(self._keys(facts), map(self.text, facts.values()), strict=True))
+
+    def _keys(self, keys: Iterable[str]) -> list[str]:
+        """The keys redacted, and numbered where two of them would become one."""
+        seen = Counter[str]()
+        redacted = []
+        for key in map(self.text, keys):
+            seen[key] += 1
+            redacted.append(key if seen[key] == 1 else f"{key} ({seen[key]})")
+        return redacted
 
     def _block(self, block: Block) -> Block:
         if isinstance(block, Opaque):
@@ -97,7 +130,7 @@ class Redactor:
         return native and evolve(native, fields=self._object(native.fields))
 
     def _object(self, fields: JsonObject) -> JsonObject:
-        return {self.text(key): self._json(value) for key, value in fields.items()}
+        return dict(zip(self._keys(fields), map(self._json, fields.values()), strict=True))
 
     def _json(self, value: Json) -> Json:
         if isinstance(value, Mapping):

@@ -64,6 +64,40 @@ async def as_it_ages(*messages, budget=4000, tools=TOOLS, forget=False):
         (json.dumps({"id": "RF-2291", "note": NOTICES, "status": "failed"}), "status: failed"),
         (json.dumps({"data": {"id": "RF-2291"}, "errors": [{"code": "no_funds"}]}), "no_funds"),
         (json.dumps({"status": "void", "lines": [{"id": "RF-2291", "n": 1}] * 40}), "void"),
+        (
+            json.dumps(
+                {
+                    "id": "RF-2291",
+                    "note": THANKS * 3,
+                    "n": THANKS * 3,
+                    "errors": [{"code": "too_late"}],
+                }
+            ),
+            "too_late",
+        ),
+        (
+            "These were NOT sent:\n| id | sum |\n"
+            + "".join(f"| RF-2291 | {chr(n) * 9} |\n" for n in range(200, 400)),
+            "NOT sent",
+        ),
+        (
+            "".join(
+                f"<tr>\n<td>RF-2291</td>\n<td>{chr(n) * 9} void</td>\n</tr>\n"
+                for n in range(200, 400)
+            ),
+            "void",
+        ),
+        (
+            "".join(
+                f"- id: RF-2291\n  note: {chr(n) * 300}\n  status: void\n" for n in range(200, 220)
+            ),
+            "void",
+        ),
+        (
+            "Job RF-2291\n"
+            + "".join(f"row {n} copied\n" if n != 99 else "rolled back\n" for n in range(200)),
+            "rolled back",
+        ),
         ("<r><t id='RF-2291'><sum>4500.00</sum><state>REJECTED</state></t></r>", "REJECTED"),
         (
             "Traceback (most recent call last):\n"
@@ -76,7 +110,21 @@ async def as_it_ages(*messages, budget=4000, tools=TOOLS, forget=False):
             "退款失败",
         ),
     ],
-    ids=["late prose", "middle", "status", "nested", "rows", "xml", "traceback", "chinese"],
+    ids=[
+        "late prose",
+        "middle",
+        "status",
+        "nested",
+        "rows",
+        "errors",
+        "markdown",
+        "html",
+        "yaml",
+        "log",
+        "xml",
+        "traceback",
+        "chinese",
+    ],
 )
 async def test_a_failure_never_reads_as_done(result, outcome, tools):
     forms = await as_it_ages(*call("pay", result, order="A7"), tools=tools)
@@ -106,8 +154,11 @@ async def test_a_figure_stays_in_its_sentence(sentence, part):
         (THANKS * 90, "Whatever happens you must never delete the customer database."),
         ("其他的事情等我回来以后再说。" * 200, "千万不要把客户名单发给外部的合作伙伴。"),
         (THANKS * 90, "Whatever else happens today you must never\ndelete the customer database."),
+        (THANKS * 90, "You must NOT (see ticket 12)\ndelete the bucket prod-eu-7."),
+        ("其他的事情等我回来以后再说。" * 200, "无论发生什么情况，你都绝对不可以\n删除存储桶。"),
+        (THANKS * 90, "Never run any of these:\n- restart the server\n- delete the bucket"),
     ],
-    ids=["english", "chinese", "wrapped"],
+    ids=["english", "chinese", "wrapped", "bracket", "wrapped chinese", "list"],
 )
 async def test_a_rule_at_the_end_of_a_long_remark_stays_whole(remark, rule, forget):
     assert all(rule in form for form in await as_it_ages(User(remark + rule), forget=forget))
@@ -146,12 +197,14 @@ async def test_a_remark_leaves_before_its_correction_when_new_remarks_crowd_it_o
     assert (False, False) in shown and (True, False) not in shown
 
 
-async def test_a_to_do_list_that_was_written_through_a_tool_stays_whole():
+@pytest.mark.parametrize("forget", [False, True])
+async def test_a_to_do_list_that_was_written_through_a_tool_stays_whole(forget):
     steps = [f"Move the {name} records, then check their totals." for name in "abcdefgh"]
     history = [TASK, *call("write_todos", "Saved.", todos=steps)]
     memory, conversation = Memory(16_000), Conversation(history)
     for n in range(0, 300, 10):
         conversation = await memory.fit(conversation.append(*rounds(10, 300, n, name="move")))
+        conversation = conversation.forget() if forget else conversation
     assert all(step in digest(conversation) for step in steps)
 
 

@@ -62,9 +62,10 @@ async def test_an_approved_plan_that_takes_over_half_the_room_is_clipped_with_a_
     assert fitted.window[-2].text.startswith("Clause 0") and "recall m1" in fitted.window[-2].text
 
 
-async def test_a_large_json_result_is_clipped_between_its_records():
+@pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": 2}])
+async def test_a_large_json_result_is_clipped_between_its_records(style):
     rows = [{"id": f"K{n:04}", "state": "not paid"} for n in range(2000)]
-    fitted = await Memory(1000).fit(Conversation([TASK, *exchange(1, json.dumps(rows))]))
+    fitted = await Memory(1000).fit(Conversation([TASK, *exchange(1, json.dumps(rows, **style))]))
     heading, *lines = fitted.window[-1].text.splitlines()
     assert heading == "(id|state):" and len(lines) > 20
     assert [line for line in lines if "recall m2" in line] == [
@@ -269,3 +270,48 @@ async def test_a_counter_that_gives_every_message_one_size_still_gets_a_digest_a
     assert len(fitted.window) <= 5 and "lookup(n=28) = item-0028" in fitted.window[0].text
     _, window = await ledger_last(Memory(60, token_counter=lambda message: 10), conversation)
     assert len(window) <= 6 and "lookup(n=28) = item-0028" in window[-1].text
+
+
+@pytest.mark.parametrize(
+    ("result", "secret", "part"),
+    [
+        ("It goes to 12 Elm St\nYork YO1.", "12 Elm St\nYork YO1", "Elm"),
+        ('{"key": "key\\/AB12\\/zz"}', "key/AB12/zz", "AB12"),
+        (
+            json.dumps({"body": json.dumps({"name": "Zoë Müller"})}),
+            re.compile("Zoë Müller"),
+            "ller",
+        ),
+        ("The code is 4471.", re.compile(r"\d+"), "4471"),
+    ],
+    ids=["two lines", "escaped", "encoded twice", "matches references"],
+)
+@pytest.mark.parametrize("forget", [False, True])
+async def test_redact_finds_a_secret_however_it_is_spelled(result, secret, part, forget):
+    memory, rule = Memory(1500), User("Never ship on Friday.")
+    conversation = await memory.fit(Conversation([rule, *exchange(1, result), *chat(40)]))
+    assert part in text_of(conversation.window)
+    redacted = (conversation.forget() if forget else conversation).redact(secret)
+    later = await memory.fit(redacted.append(*chat(40)))
+    assert part not in redacted.to_json() + later.to_json()
+    assert f"m0 user: {rule.text}" in text_of(later.window)
+
+
+def test_redact_keeps_facts_whose_names_become_the_same():
+    conversation = Conversation().remember(card_4111="visa", card_5500="mastercard")
+    assert [*conversation.redact(re.compile(r"\d{4}")).facts.values()] == ["visa", "mastercard"]
+
+
+@pytest.mark.parametrize(
+    ("said", "asked"),
+    [
+        ("The cabin's wifi password is tangerine.", "What was the cabin wifi password? I need it."),
+        ("The cabin's wifi password is tangerine.", "Remind me of the cabin wifi password."),
+        ("Пароль от вайфая на даче: мандарин.", "Какой пароль на даче?"),
+    ],
+)
+async def test_a_match_comes_back_with_the_remark_that_followed_it(said, asked):
+    correction = User("Scratch that, it has changed.")
+    history = [User(said), Assistant("Noted."), correction, *chat(90), User(asked)]
+    fitted = await Memory(1500, digest_writer=Nothing()).fit(Conversation(history))
+    assert f"m0 user: {said}\nm2 user: {correction.text}" in quotations(fitted)[0]

@@ -11,6 +11,7 @@ from loom.message.counting import estimate_tokens
 SHORT = 300
 """Text of up to this many characters is never split."""
 
+_LONGEST_RECORD = 900  # characters, in a line with all that is indented under it
 # The sentence splitter takes quadratic time on some text, so it reads this much at once.
 _SPLITTER_READS = 1500
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -18,10 +19,14 @@ _LETTER = re.compile(r"[^\W\d_]")
 # A repr or a JSON string holds its line breaks as escapes, however many times it was escaped.
 _ESCAPED_BREAK = re.compile(r"(?<!\\)\\++n")
 _LEAST_ESCAPED_BREAKS = 4
-_UNFINISHED_PROSE = re.compile(r"(?: [^\W\d_]++,?){3}$")
-_PROSE_GOING_ON = re.compile(r"\s*+[^\W\d_]++(?:[,.]? [^\W\d_]++|[.!?]$)")
+_UNFINISHED_PROSE = re.compile(r"(?:(?: [^\W\d_]++,?){3}|[\u0e00-\u0e7f\u3040-\u9fff，、]{4})$")
+_PROSE_GOING_ON = re.compile(
+    r"\s*+(?:[^\W\d_]++(?:[,.]? [^\W\d_]++|[.!?]$)|[\u0e00-\u0e7f\u3040-\u9fff]{4})"
+)
+_FINISHED = re.compile(r"""[.!?:;。！？：؟।]["')”」*]*$""")
 _FIELD = re.compile(r"[\w -]{1,30}: ")
-_LIST_ITEM = re.compile(r"\s*+(?:[-*]|\d++\.) [^:]*+$|\s*+\d++\. ")
+_LISTED = re.compile(r"\s*+(?:[-*•+] |\d++[.)] |\|)")
+_CLOSING_TAG = re.compile(r"</\w+>$")
 _BETWEEN_RECORDS = re.compile(r"(?<=[})]), (?=[{(])")
 
 
@@ -42,33 +47,68 @@ class Piece:
     is_row: bool = False
 
 
-def split_text(text: str, *, longest: int = SHORT) -> list[Piece]:
+def split_text(text: str, *, longest: int = SHORT, is_prose: bool = False) -> list[Piece]:
     """`text` as pieces. A line is split into sentences only if it is over `longest` characters.
 
-    Indented lines are seldom worth reading alone, so neighbouring ones are joined into short
-    blocks, and each block has the line that it is indented under as its parent.
+    The lines of one record are one piece. The parent of a piece is the line that it is indented
+    under, or else what introduces it: the sentence before a list, or the header of a table.
+    `is_prose` says that a person wrote the text, so that any unfinished line goes on in the next.
     """
-    lines = list(_lines(text))
+    lines = list(_lines(text, is_prose))
     indents = [len(line) - len(line.lstrip()) for line in lines]
     pieces: list[Piece] = []
-    headings: list[tuple[int, int]] = []  # the indent and piece of each line that is still open
+    above: list[_Line] = []  # the line that is open at each indent
     start = 0
     while start < len(lines):
         end = _end_of_block(lines, indents, start)
-        parent = None
-        for line in range(start, end):
-            while headings and headings[-1][0] >= indents[line]:
-                headings.pop()
-            if line == start and headings:
-                parent = headings[-1][1]
-            headings.append((indents[line], len(pieces)))
+        is_row = start > 0 and _is_same_row(lines[start - 1], lines[start])
+        parent = _parent(above, lines[start], indents[start])
         block = "\n".join(line[indents[start] :] for line in lines[start:end])
         separator = "\n"
-        for sentence in sentences(block) if len(block) > longest else [block]:
+        for sentence in sentences(block) if end == start + 1 and len(block) > longest else [block]:
             pieces.append(Piece(sentence.strip(), parent, separator))
             separator = " " if sentence[-1].isspace() else ""
+        above.append(_Line(block, indents[start], len(pieces) - 1, parent, is_row))
         start = end
     return pieces
+
+
+@frozen
+class _Line:
+    """A line that later ones may depend on, with its last piece and that piece's parent."""
+
+    text: str
+    indent: int
+    piece: int
+    parent: int | None
+    is_row: bool
+
+
+def _parent(above: list[_Line], line: str, indent: int) -> int | None:
+    """The piece that `line` depends on. It drops from `above` the lines that `line` closes."""
+    while above and above[-1].indent > indent:
+        above.pop()
+    if not above or above[-1].indent < indent:
+        return above[-1].piece if above else None
+    previous = above.pop()
+    if _is_same_row(previous.text, line):
+        # The first row of a table is its header.
+        return previous.parent if previous.is_row else previous.piece
+    if previous.text.endswith((":", "：")) and not _LISTED.match(previous.text) and not indent:
+        return previous.piece
+    if _LISTED.match(line):
+        return previous.parent if _LISTED.match(previous.text) else previous.piece
+    # A plain line ends a list or a table, and a new introduction ends the last one.
+    is_fresh = _LISTED.match(previous.text) or previous.is_row or line.endswith((":", "："))
+    return (above[-1].piece if above else None) if is_fresh else previous.parent
+
+
+def _is_same_row(line: str, following: str) -> bool:
+    """Whether two lines are rows of a table, by having the same cells."""
+    if line.startswith("|"):
+        return following.startswith("|")
+    is_data = ", " not in line and not line.startswith("\t")
+    return is_data and any(line.count(mark) == following.count(mark) >= 2 for mark in ",\t|")
 
 
 def sentences(text: str) -> Iterator[str]:
@@ -98,7 +138,7 @@ def _sentence_ends(text: str) -> Iterator[int]:
         start += offset or len(stretch) // 2
 
 
-def _lines(text: str) -> Iterator[str]:
+def _lines(text: str, is_prose: bool) -> Iterator[str]:
     """The lines that are not blank. Lines of wrapped prose are given together, as one."""
     wrapped: list[str] = []
     for line in text.splitlines():
@@ -108,7 +148,7 @@ def _lines(text: str) -> Iterator[str]:
             if len(parts) <= _LEAST_ESCAPED_BREAKS:
                 parts = _BETWEEN_RECORDS.split(line)
         for part in map(str.rstrip, parts):
-            if wrapped and not (part and _is_wrapped(wrapped[-1], part)):
+            if wrapped and not (part and _is_wrapped(wrapped[-1], part, is_prose)):
                 yield "\n".join(wrapped)
                 wrapped = []
             if part:
@@ -117,28 +157,48 @@ def _lines(text: str) -> Iterator[str]:
         yield "\n".join(wrapped)
 
 
-def _is_wrapped(line: str, following: str) -> bool:
+def _is_wrapped(line: str, following: str, is_prose: bool) -> bool:
     """Whether `line` is prose that was broken in the middle of a sentence."""
+    if is_prose and following.lstrip()[0].islower() and not _FINISHED.search(line[-8:]):
+        return not _LISTED.match(line)
     return bool(_UNFINISHED_PROSE.search(line[-40:]) and _PROSE_GOING_ON.match(following))
 
 
 def _end_of_block(lines: list[str], indents: list[int], start: int) -> int:
-    """Where the short block ends that begins at `start`."""
-    end, size = start + 1, len(lines[start]) - indents[start]
-    while end < len(lines) and indents[end] >= indents[start]:
-        is_sibling = indents[end] == indents[start]
-        # Lines at the margin stand alone, as in a listing, unless they are the fields of a record.
-        if is_sibling and not (
-            indents[end] or (_FIELD.match(lines[start]) and _FIELD.match(lines[end]))
+    """Where the piece ends that begins at `start`. It never ends inside a short record."""
+    end = _end_of_record(lines, indents, start) or start + 1
+    # Indented lines are seldom worth reading alone, so short neighbours are joined.
+    while indents[start] and indents[end : end + 1] == [indents[start]]:
+        following = _end_of_record(lines, indents, end)
+        if (
+            not following
+            or _LISTED.match(lines[end])
+            or sum(map(len, lines[start:following])) > SHORT
         ):
             break
-        if is_sibling and _LIST_ITEM.match(lines[end]):
-            break
-        size += len(lines[end]) - indents[start] + 1
-        if size > SHORT:
-            break
-        end += 1
+        end = following
     return end
+
+
+def _end_of_record(lines: list[str], indents: list[int], start: int) -> int | None:
+    """The end of the line at `start` and of those that belong to it, or None if that is far off.
+
+    They are the lines indented under it, the other `name: value` lines of a run, or the tags up to
+    one that stands alone and closes them.
+    """
+    is_field, is_tag = _FIELD.match(lines[start].lstrip()), lines[start].startswith("<")
+    size = len(lines[start]) - indents[start]
+    for end in range(start + 1, len(lines)):
+        line = lines[end][indents[start] :]
+        goes_on = indents[end] == indents[start] and (
+            (is_field and _FIELD.match(line) and not line.startswith(is_field[0]))
+            or (is_tag and line.startswith("<") and not _CLOSING_TAG.match(lines[end - 1]))
+        )
+        if not (goes_on or indents[end] > indents[start]):
+            return end
+        if (size := size + len(line) + 1) > _LONGEST_RECORD:
+            return None
+    return len(lines)
 
 
 def opening_of(text: str, tokens: int) -> str:

@@ -29,6 +29,7 @@ Numbered: TypeAlias = tuple[int, Message]
 _WHOLE_OUTCOME = 1200
 _NEAR_THE_BEST = 0.5  # of its score; a piece that matches less well is not worth quoting
 _LONGEST_ARGUMENT = 160  # characters
+_FIGURES = re.compile(r"\d+")
 _IDENTIFIER = re.compile(r"\w[\w./@-]{2,198}\w", re.ASCII)
 _MARK_OF_AN_IDENTIFIER = re.compile(r"[\d@]")
 # A key in JSON is passed over: it names a field, and no later call will ask for it.
@@ -108,22 +109,32 @@ class Quote:
         """The pieces that say how a call went. No other piece of it is shown without them."""
         if self.call is None:
             return ()
-        first_of: dict[str, int] = {}
-        for index, piece in enumerate(self.pieces):
-            if not piece.is_row:
-                first_of.setdefault(piece.text, index)
-        statements, size = list(first_of.values()), sum(map(len, first_of))
-        if size <= (_WHOLE_OUTCOME if self.kind is Kind.CHANGE else SHORT):
-            return statements
+        if self._is_short:
+            return list(self._statements.values())
+        statements = [index for index, piece in enumerate(self.pieces) if not piece.is_row]
         ends = sorted({statements[0], statements[-1]})
         return [index for index in ends if len(self.pieces[index].text) <= _WHOLE_OUTCOME]
 
+    @cached_property
+    def _statements(self) -> dict[str, int]:
+        """The first piece of each wording that is no row. Lines of a log differ only in figures."""
+        first_of: dict[str, int] = {}
+        for index, piece in enumerate(self.pieces):
+            if not piece.is_row:
+                first_of.setdefault(_FIGURES.sub("0", piece.text), index)
+        return first_of
+
+    @property
+    def _is_short(self) -> bool:
+        limit = _WHOLE_OUTCOME if self.kind is Kind.CHANGE else SHORT
+        return sum(map(len, self._statements)) <= limit
+
     def with_needs(self, indexes: Iterable[int]) -> set[int]:
         """These pieces, with all those that must be shown beside them."""
-        needed = set(self.lead)
-        for index in indexes:
+        needed: set[int] = set()
+        for index in (*self.lead, *indexes):
             above: int | None = index
-            while above is not None:
+            while above is not None and above not in needed:
                 needed.add(above)
                 above = self.pieces[above].parent
         return needed
@@ -149,7 +160,10 @@ class Quote:
             previous = index
         text = "".join(parts)
         if left_out := len(self.pieces) - len(chosen):
-            text += f" … (+{left_out} more)" if chosen else "… (not shown)"
+            warning = ", which may change the outcome" * (
+                self.kind is Kind.CHANGE and not self._is_short
+            )
+            text += f" … (+{left_out} more{warning})" if chosen else "… (not shown)"
         return text
 
 
@@ -262,7 +276,7 @@ def _split(text: str, kind: Kind) -> Sequence[Piece]:
         return records
     if len(text) <= SHORT:
         return [Piece("\n".join(filter(str.strip, text.splitlines())))]
-    return split_text(text)
+    return split_text(text, is_prose=kind is Kind.USER)
 
 
 @cached(LRUCache(30_000, getsizeof=len), lock=Lock())

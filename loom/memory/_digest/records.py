@@ -134,7 +134,9 @@ def _add_table(
     lines = [" + ".join(cells(short) for short, _ in group) for group in split]
     # A reader takes a short list to be complete, and acts on all of it, so it is one piece.
     if sum(map(len, lines)) <= _SHORT_TABLE and not any(long for g in split for _, long in g):
-        _add(pieces, "\n".join([*heading, *lines]), parent, is_row=True)
+        # One record, or a list without figures, may be the errors that say how the call went.
+        is_row = len(lines) > 1 and any(map(str.isdigit, "".join(lines)))
+        _add(pieces, "\n".join([*heading, *lines]), parent, is_row=is_row)
         return
     if heading:
         parent = _add(pieces, heading[0], parent, is_row=True)

@@ -199,7 +199,7 @@ def _choose_changes(selection: Selection, changes: Sequence[Quote], limit: float
     newest = {quote.call.name: (quote, call_text(quote.call)) for quote in changes if quote.call}
     for quote, whole in sorted(newest.values(), key=lambda pair: -pair[0].number):
         brief = quote.label
-        if len(whole) <= _LONGEST_KEPT_CALL:
+        if len(whole) <= _LONGEST_KEPT_CALL and not quote.is_copy:
             quote.label = whole + brief[brief.rindex(" =") :]
         if not _take_outcome(selection, quote, limit):
             quote.label = brief

@@ -11,8 +11,8 @@ from attrs import frozen
 from loom.memory._conversation import Conversation
 from loom.memory._digest.quotes import Kind, Numbered, Quote, quotes_of
 from loom.memory._digest.selection import Selection, select
-from loom.memory._ledger import Tools, call_text, reference
-from loom.message import TokenCounter, ToolSpec, User
+from loom.memory._ledger import Tools, call_text, changing_tools, reference
+from loom.message import TokenCounter, ToolCall, ToolSpec, User
 from loom.message.clip import full_text
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
 from loom.message.history import exchange_start, unit_end
@@ -131,8 +131,7 @@ def _candidates(
         number, label, text = int(entry[1]), entry[2], entry[3].replace("\n> ", "\n")
         position = layout.position(number)
         if position is None:
-            kind = Kind.USER if label in ("user:", "system:") else Kind.OTHER
-            forgotten.append(Quote(number, kind, label, text, is_copy=True))
+            forgotten.append(_copied(number, label, text, material.tools))
         elif position < len(log):
             # The whole exchange is read, or its other calls would seem to have had no result.
             first = exchange_start(log, position)
@@ -143,6 +142,16 @@ def _candidates(
     quotes = _collapse_repeats(quotes_of(sorted(messages.items()), material.tools))
     quotes = [quote for quote in quotes if quote.number not in staying]
     return sorted([*forgotten, *quotes], key=lambda quote: quote.number)
+
+
+def _copied(number: int, label: str, text: str, tools: Tools) -> Quote:
+    """A quote of an entry in the last digest, whose original has been forgotten."""
+    if not label.endswith("="):
+        kind = Kind.USER if label in ("user:", "system:") else Kind.OTHER
+        return Quote(number, kind, label, text, is_copy=True)
+    call = ToolCall("", label.partition("(")[0])
+    kind = Kind.CHANGE if changing_tools(tools)(call.name) else Kind.READ
+    return Quote(number, kind, label, text, call, is_copy=True)
 
 
 def _recent(quotes: Sequence[Quote], cited: set[int], reach: int) -> list[Quote]:
@@ -186,9 +195,7 @@ def _render(selection: Selection, material: DigestMaterial) -> tuple[str, str]:
     messages, layout = conversation.messages, conversation.view.layout
     said, calls, covered = list[str](), list[str](), set[int]()
     for quote in sorted(selection.chosen, key=lambda quote: quote.number):
-        (calls if quote.call or quote.label.endswith("=") else said).append(
-            quote.render(selection.chosen[quote])
-        )
+        (calls if quote.call else said).append(quote.render(selection.chosen[quote]))
         covered.add(quote.number)
         covered.update(n for n, _ in conversation.referenced(reference(quote.number)) or ())
     hidden = layout.number(len(messages)) - layout.first(messages) - len(material.staying)

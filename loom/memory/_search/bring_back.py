@@ -20,6 +20,8 @@ _HEADING = (
 # Each quotation stays until the next compaction, so weak matches would soon fill the window.
 _STRONG = 0.75
 _STRONG_FOR_A_QUESTION = 0.15
+_STRONG_FOR_A_BRIEF = 0.5  # A short request may ask for something without a question mark.
+_BRIEF = 200  # characters
 _LEAD = 1.1  # A match must be this much stronger than any that the window shows.
 _LEADING = 5  # It must also be among this many best ones.
 # Any two turns of a chat are somewhat close in meaning, so a match by meaning must stand out.
@@ -27,6 +29,7 @@ _CLOSE = 0.25
 _CLOSENESS_LEAD = 1.6
 _CLOSENESS_LEAD_FOR_A_QUESTION = 1.1
 _LONGEST_QUOTE = 200  # tokens
+_CORRECTION_REACH = 12  # messages
 _MOST_LOOKUPS = 2
 _LONGEST_LOOKUP = 1500  # characters
 _QUESTION_MARKS = ("?", "？", "؟")
@@ -63,9 +66,11 @@ def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]
 
 def _stands_out(query: str, hidden: Sequence[Match], shown: Sequence[Match]) -> bool:
     """Whether a hidden match is strong, and clearly ahead of those shown, in words or meaning."""
-    is_question = query.rstrip().endswith(_QUESTION_MARKS) and len([*sentences(query)]) == 1
+    is_brief = len(query) <= _BRIEF and len([*sentences(query)]) <= 2
+    is_question = is_brief and any(mark in query for mark in _QUESTION_MARKS)
+    bar = _STRONG_FOR_A_QUESTION if is_question else _STRONG_FOR_A_BRIEF if is_brief else _STRONG
     strongest = max((match.strength for match in shown), default=0)
-    strong = max(_STRONG_FOR_A_QUESTION if is_question else _STRONG, strongest * _LEAD)
+    strong = max(bar, strongest * _LEAD)
     closest = max((match.closeness for match in shown), default=0)
     lead = _CLOSENESS_LEAD_FOR_A_QUESTION if is_question else _CLOSENESS_LEAD
     close = max(_CLOSE, closest * lead)
@@ -93,6 +98,8 @@ def quotation(
         if match.position not in whole:
             lines = list(_new_lines(conversation, match.position, wanted, already, tokens // 2))
         hidden += [(match, line) for line in lines]
+        if lines and len(hidden) <= _LEADING:
+            hidden += _next_remark(conversation, match, whole, already)
         if not lines:
             shown.append(match)
 
@@ -102,13 +109,26 @@ def quotation(
         )
     tokens -= estimate_tokens(_HEADING)
     chosen = []
-    for match, line in hidden:
+    for match, line in {line: (match, line) for match, line in hidden}.values():
         if (cost := estimate_tokens(line) + 1) > tokens:
             break
         chosen.append((match.position, line))
         tokens -= cost
     chosen.sort(key=lambda entry: entry[0])
     return "\n".join([_HEADING, *(line for _, line in chosen)]) if chosen else ""
+
+
+def _next_remark(
+    conversation: Conversation, match: Match, whole: set[int], already: str
+) -> list[tuple[Match, str]]:
+    """What the user said next after a remark of theirs, since it may be a correction."""
+    log = conversation.messages
+    later = range(match.position + 1, min(match.position + _CORRECTION_REACH, len(log)))
+    position = next((position for position in later if is_request(log[position])), None)
+    if position is None or position in whole or not is_request(log[match.position]):
+        return []
+    lines = _new_lines(conversation, position, "", already, _LONGEST_QUOTE // 2)
+    return [(Match(position, 0.0), line) for line in lines]
 
 
 def _lookups(
