@@ -89,7 +89,8 @@ async def as_it_ages(*messages, budget=4000, tools=TOOLS, forget=False):
         ),
         (
             "".join(
-                f"- id: RF-2291\n  note: {chr(n) * 300}\n  status: void\n" for n in range(200, 220)
+                f"- id: RF-2291\n  note: {chr(n)} {THANKS * 4}\n  status: void\n"
+                for n in range(200, 220)
             ),
             "void",
         ),

@@ -59,7 +59,10 @@ class Selection:
 
     def take(self, quote: Quote, indexes: Iterable[int], limit: float) -> bool:
         """Add these pieces if the total stays within `limit`, and say whether it did."""
-        added = self.missing(quote, indexes)
+        return self.add(quote, self.missing(quote, indexes), limit)
+
+    def add(self, quote: Quote, added: set[int], limit: float) -> bool:
+        """As `take`, for exactly these pieces. With none, the quote shows only its label."""
         cost = self.cost(quote, added)
         if self.used + cost > limit:
             return False
@@ -203,7 +206,8 @@ def _choose_changes(selection: Selection, changes: Sequence[Quote], limit: float
             quote.label = whole + brief[brief.rindex(" =") :]
         if not _take_outcome(selection, quote, limit):
             quote.label = brief
-            _take_outcome(selection, quote, limit)
+            if not _take_outcome(selection, quote, limit):
+                selection.add(quote, set(), limit)  # The model must at least know that it was made.
     for quote in reversed(changes):
         if limit - selection.used < _FLAT_COST:
             break
