@@ -202,7 +202,7 @@ def compacted_results(exchange: Sequence[Message]) -> list[Message]:
 
 
 # A result is shown again in every window, and a message that is reused need not be counted again.
-@cached(LRUCache(8_000_000, getsizeof=lambda result: 200 + len(result.text)), lock=Lock())
+@cached(LRUCache(1_000_000, getsizeof=lambda result: 200 + len(result.text)), lock=Lock())
 def _compacted(result: ToolResult) -> ToolResult:
     block = result.content[0]
     assert isinstance(block, Text)

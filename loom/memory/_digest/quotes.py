@@ -270,7 +270,8 @@ def _brief(call: ToolCall) -> str:
 
 
 # Successive compactions quote the same messages, so the pieces of the latest ones are kept.
-@cached(LRUCache(100_000, getsizeof=len), lock=Lock())
+# A larger cache would lengthen every full garbage collection, which stops the event loop.
+@cached(LRUCache(10_000, getsizeof=len), lock=Lock())
 def _split(text: str, kind: Kind) -> Sequence[Piece]:
     if kind is not Kind.USER and (records := split_json(text)):
         return records
@@ -279,7 +280,7 @@ def _split(text: str, kind: Kind) -> Sequence[Piece]:
     return split_text(text, is_prose=kind is Kind.USER)
 
 
-@cached(LRUCache(30_000, getsizeof=len), lock=Lock())
+@cached(LRUCache(10_000, getsizeof=len), lock=Lock())
 def _contents(text: str, kind: Kind) -> Sequence[Content]:
     return [_content(piece.text) for piece in _split(text, kind)]
 
