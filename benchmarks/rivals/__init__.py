@@ -1,0 +1,1 @@
+"""Memory beside other libraries' context management, each run through its own code."""
