@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live test-install test-lowest check docs bench
+.PHONY: demo test test-live test-install test-lowest check docs bench rivals
 
 demo: .venv/demo
 	@$(BIN)/python examples/demo.py
@@ -29,7 +29,11 @@ docs: .venv/docs
 
 # ONLY names some of the modules in benchmarks/, as in `make bench ONLY="graph agent"`.
 bench: .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks.run $(ONLY)
+	.venv-bench/bin/python -m benchmarks.run $(ONLY); missed=$$?; \
+	$(if $(ONLY),,$(MAKE) rivals &&) exit $$missed
+
+rivals: .venv-rivals/ready
+	.venv-rivals/bin/python -m benchmarks.rivals
 
 .venv/plain: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -51,4 +55,9 @@ bench: .venv-bench/ready
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --editable '.[dev]' --requirement benchmarks/requirements.txt
+	@touch $@
+
+.venv-rivals/ready: pyproject.toml benchmarks/rivals/requirements.txt
+	$(PYTHON) -m venv .venv-rivals
+	.venv-rivals/bin/pip install --quiet --editable '.[cli]' --requirement benchmarks/rivals/requirements.txt
 	@touch $@

@@ -68,6 +68,7 @@ nav:
   - More:
       - The command: command.md
       - Coming from: coming-from.md
+      - comparison.md
       - performance.md
       - architecture.md
       - Changelog: changelog.md

@@ -68,7 +68,7 @@ def _panel(axes: Axes, results: Sequence[Result]) -> None:
         axes.annotate(
             f"{result.budget:,}",
             _point(result),
-            xytext=(6, 5),
+            xytext=(0, 7),
             textcoords="offset points",
             color=_STYLES[LOOM]["color"],
             size=9,
@@ -86,5 +86,5 @@ def _panel(axes: Axes, results: Sequence[Result]) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel(f"Million tokens billed{' (log scale)' if axes.get_xscale() == 'log' else ''}")
     axes.set_ylabel("Unusable identifiers" if ours[0].evidence is None else "Evidence missing, %")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.12 * max(_point(result)[1] for result in results))
     axes.grid(color=_INK, alpha=0.15)
