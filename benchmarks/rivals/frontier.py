@@ -80,6 +80,7 @@ CORPORA = (
         budgets=(2000, 4000, 8000),
         more_for_loom=(1000,),
         best_settings={
+            # A reset keeps all that the user said, so on a chat it outgrows the budget.
             PYDANTIC: ("slide to a quarter", "slide to half"),
             STRANDS: ("drop to a quarter", "drop to half"),
             LANGCHAIN: ("keep 3 results",),  # A chat has no tool results, so no setting matters.
@@ -186,11 +187,11 @@ def judge(rival: Result, results: Sequence[Result]) -> Verdict:
         }
         return Verdict(rival, loom, tuple(name for name, holds in checks.items() if not holds))
 
-    def distance(found: Verdict) -> tuple[bool, bool, float]:
-        """Best is to meet the target; next, to bill less; and then to lose least, or bill least."""
+    def distance(found: Verdict) -> tuple[int, bool, float]:
+        """Prefer the fewest misses, then a smaller bill than the rival's, then the nearest."""
         loom, costs_more = found.loom, "bill" in found.missed
         loss = loom.unusable if loom.evidence is None else -loom.evidence
-        return bool(found.missed), costs_more, loom.billed if costs_more else loss
+        return len(found.missed), costs_more, loom.billed if costs_more else loss
 
     ours = [r for r in results if r.library == LOOM and r.corpus == rival.corpus]
     return min((verdict(loom) for loom in ours if loom.budget <= rival.budget), key=distance)
