@@ -70,19 +70,19 @@ async def monty_alone(code: str) -> float:
 
 async def measure() -> list[Row]:
     rows, run_code = [], [code_action(TOOLS)]
-    for calls in (1, 100, 1000):
-        code = IN_TURN.format(calls)
-        peers = {"tool loop": await timed(Caller(calls), TOOLS), "Monty": await monty_alone(code)}
-        rows.append(Row(f"{calls} in turn", await timed(Programmer(code), run_code), peers=peers))
-    code = TOGETHER.format(1000)
-    peers = {"Monty": await monty_alone(code)}
-    rows.append(Row("1000 together", await timed(Programmer(code), run_code), peers=peers))
+    programs = {
+        "A program of one call": IN_TURN.format(1),
+        "1,000 calls, one after another": IN_TURN.format(1000),
+        "1,000 calls in one `gather`": TOGETHER.format(1000),
+    }
+    for work, code in programs.items():
+        peers = {"Monty alone": await monty_alone(code)}
+        rows.append(Row(work, await timed(Programmer(code), run_code), peers=peers))
     with TemporaryDirectory() as folder:
         async with SQLite(Path(folder, "threads.db")) as db:
-            for calls in (100, 1000):
-                seconds = await timed(Programmer(IN_TURN.format(calls)), run_code, db.checkpointer)
-                peers = {"tool loop": await timed(Caller(calls), TOOLS, db.checkpointer)}
-                rows.append(Row(f"{calls} in turn, on SQLite", seconds, peers=peers))
+            seconds = await timed(Programmer(IN_TURN.format(300)), run_code, db.checkpointer)
+            peers = {"Loom's tool loop": await timed(Caller(300), TOOLS, db.checkpointer)}
+            rows.append(Row("300 calls, each saved to SQLite", seconds, peers=peers))
     return rows
 
 

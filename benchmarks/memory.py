@@ -12,7 +12,14 @@ import numpy
 from benchmarks.chats import chat
 from benchmarks.databases import empty_database
 from benchmarks.harness import Row, best_async, cpu
-from loom.memory import CachedModel, Conversation, Memory, Summarizer
+from loom.memory import (
+    CachedModel,
+    Conversation,
+    Memory,
+    Summarizer,
+    SummarizerConfig,
+    trigger_summary_on_token_count,
+)
 from loom.message import Assistant, User
 from loom.storage import SQLite
 from loom.testing import ScriptedModel
@@ -71,7 +78,9 @@ async def operations(size: int) -> dict[str, float]:
     )
     found["`redact`"] = await cpu(lambda: fitted.redact(ticket))
     found["`to_json` and `from_json`"] = await cpu(lambda: Conversation.from_json(fitted.to_json()))
-    summarizing = Memory(8000, summarizer=Summarizer(ScriptedModel(repeat("Notes.", 10_000))))
+    config = SummarizerConfig(triggers=[trigger_summary_on_token_count(4000)])
+    summarizer = Summarizer(ScriptedModel(repeat("Notes.", 10_000)), config)
+    summarizing = Memory(8000, summarizer=summarizer)
     backlog = Conversation(history)
     found["The first `fit` with a summarizer"] = await cpu(lambda: summarizing.fit(backlog))
     return found
