@@ -1,7 +1,7 @@
 """Whether a thread of 100,000 turns that calls `forget()` stays the same size in memory."""
 
-import gc
-import tracemalloc
+import resource
+import sys
 from collections.abc import Iterator
 
 import anyio
@@ -14,26 +14,27 @@ from loom.memory import Conversation, Memory
 MEMORY = Memory(8000)
 
 
-async def peaks(turns: int) -> tuple[int, int]:
-    """Peak memory in the second tenth of a long thread, once caches are full, and in the last."""
-    tracemalloc.start()
+def peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+async def peaks() -> list[Row]:
     conversation, found, pool = Conversation(), [], chat(2001)[1:]
-    for number in range(turns):
+    for number in range(1, 100_001):
         at = 2 * (number % 1000)
         request = evolve(pool[at], content=f"Ticket T-{number}: {pool[at].text}")
         conversation = await MEMORY.fit(conversation.append(request))
         conversation = conversation.append(evolve(pool[at + 1]))
         if number % 20 == 0:
             conversation = conversation.forget()
-        if (number + 1) % (turns // 10) == 0:
-            found.append(tracemalloc.get_traced_memory()[1])
-            gc.collect()
-            tracemalloc.reset_peak()
-    tracemalloc.stop()
-    return found[1], found[-1]
+        if number in (1000, 50_000, 100_000):
+            # Loom's caches have a limit, and take many turns to reach it.
+            ceiling = 1.1 * found[-1].loom if number == 100_000 else None
+            work = f"The process's peak memory after {number:,} turns"
+            found.append(Row(work, peak_bytes(), "B", at_most=ceiling))
+    return found
 
 
 def rows() -> Iterator[Row]:
-    early, late = anyio.run(peaks, 100_000)
-    yield Row("Peak memory with `forget()`, turns 10,001 to 20,000", early, "B")
-    yield Row("The same, turns 90,001 to 100,000", late, "B", at_most=1.1 * early)
+    yield from anyio.run(peaks)
