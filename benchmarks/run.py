@@ -45,6 +45,12 @@ def measured_apart(name: str) -> list[Row]:
         return process.submit(rows_of, name).result()
 
 
+def note_on_load() -> str:
+    load = os.getloadavg()[0]
+    busy = load > (os.cpu_count() or 1)
+    return f"\n\nThe machine was busy, at a load average of {load:.1f}." if busy else ""
+
+
 def write_to_page(name: str, text: str) -> None:
     """Replace what stands between the page's two comments for this module, if it has them."""
     between = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
@@ -68,10 +74,11 @@ def main() -> int:
             traceback.print_exc()
             problems.append(f"{name} failed.")
             continue
-        print(f"\n## {name} ({time.monotonic() - start:.0f} s)\n\n{table(rows)}", flush=True)
+        text = table(rows) + note_on_load()
+        print(f"\n## {name} ({time.monotonic() - start:.0f} s)\n\n{text}", flush=True)
         problems += [f"{name} missed a target: {row.work}" for row in rows if row.missed]
         if options.write:
-            write_to_page(name, table(rows))
+            write_to_page(name, text)
     print("", *problems, sep="\n")
     return int(bool(problems))
 

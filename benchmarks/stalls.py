@@ -32,27 +32,26 @@ class Instant:
         return Assistant("An engineer will visit on Friday.")
 
 
+def full_collections() -> int:
+    return gc.get_stats()[-1]["collections"]
+
+
 class Stalls:
     """The longest stall of each round, for each kind of work."""
 
     def __init__(self) -> None:
         self.found: defaultdict[str, list[float]] = defaultdict(list)
         self.without_collections: defaultdict[str, list[float]] = defaultdict(list)
-        self._longest = self._longest_without = self._collecting = self._collection_start = 0.0
-
-    def time_collection(self, phase: str, _: object) -> None:
-        if phase == "start":
-            self._collection_start = time.perf_counter()
-        else:
-            self._collecting += time.perf_counter() - self._collection_start
+        self._longest = self._longest_without = 0.0
 
     async def tick(self) -> None:
         while True:
-            before, self._collecting = time.perf_counter(), 0.0
+            before, collections = time.perf_counter(), full_collections()
             await anyio.sleep(0.001)
             gap = time.perf_counter() - before
             self._longest = max(self._longest, gap)
-            self._longest_without = max(self._longest_without, gap - self._collecting)
+            if full_collections() == collections:
+                self._longest_without = max(self._longest_without, gap)
 
     async def during(self, name: str, work: Awaitable):
         await anyio.sleep(0.05)  # The threads catch up after this benchmark's own preparations.
@@ -98,7 +97,6 @@ async def one_round(stalls: Stalls, db: Database, thread: str) -> None:
 
 async def measure(address: str) -> list[Row]:
     stalls = Stalls()
-    gc.callbacks.append(stalls.time_collection)
     async with open_database(address) as db, anyio.create_task_group() as group:
         agent = build_agent(Instant(), checkpointer=db.checkpointer)
         group.start_soon(stalls.tick)
@@ -108,11 +106,10 @@ async def measure(address: str) -> list[Row]:
             await one_round(stalls, db, f"long-{number}")
             gc.collect()
         group.cancel_scope.cancel()
-    gc.callbacks.remove(stalls.time_collection)
     own = max(map(median, stalls.without_collections.values()))
     return [
         *[Row(name, median(found), aim=AIM) for name, found in stalls.found.items()],
-        Row("The worst of these, less the time in garbage collections", own, aim=AIM),
+        Row("The worst of these with no full garbage collection in it", own, aim=AIM),
     ]
 
 

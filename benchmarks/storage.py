@@ -264,8 +264,8 @@ async def measure() -> list[Row]:
         sides = savers = {"Loom": loom, "LangGraph": their_async}
         if backend == "SQLite":
             savers = sides | {
-                "its blocking saver": their_blocking,
-                "that without snapshots": partial(their_blocking, snapshot_frequency=10**6),
+                "LangGraph blocking": their_blocking,
+                "LangGraph without snapshots": partial(their_blocking, snapshot_frequency=10**6),
             }
         chat, targets = partial(one_chat, backend=backend), {"a saved turn": 8, "disk": 5}
         found += await compare(f"{backend}, 300 turns", chat, savers, targets, rounds=3)
