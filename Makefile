@@ -28,9 +28,13 @@ docs: .venv/docs
 	$(BIN)/mkdocs build
 
 # ONLY names some of the modules in benchmarks/, as in `make bench ONLY="graph agent"`.
+# The rivals take minutes and need their own environment, so they run alone: `ONLY=rivals`.
+ifeq ($(ONLY),rivals)
+bench: rivals
+else
 bench: .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks.run $(ONLY); missed=$$?; \
-	$(if $(ONLY),,$(MAKE) rivals &&) exit $$missed
+	.venv-bench/bin/python -m benchmarks.run $(ONLY)
+endif
 
 rivals: .venv-rivals/ready
 	.venv-rivals/bin/python -m benchmarks.rivals
