@@ -8,6 +8,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial, reduce
 from inspect import Parameter
 from operator import or_
@@ -164,6 +165,8 @@ def _for_pydantic(hint: Any, converted: dict[type, Any]) -> Any:
     """
     if isinstance(hint, type) and attrs.has(hint):
         return converted.get(hint) or _dataclass_for(hint, converted)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and _holds_attrs(hint, set()):
+        return converted.get(hint) or _dataclass_for(hint, converted)
     if sys.version_info < (3, 12) and typing.is_typeddict(hint):
         return converted.get(hint) or _typed_dict_for(hint, converted)
     origin, given = get_origin(hint), get_args(hint)
@@ -173,6 +176,21 @@ def _for_pydantic(hint: Any, converted: dict[type, Any]) -> Any:
     if origin in (Union, UnionType):
         return reduce(or_, arguments)
     return origin[arguments[0] if origin in (Required, NotRequired) else arguments]
+
+
+def _holds_attrs(hint: Any, seen: set[type]) -> bool:
+    """Whether there is an attrs class anywhere in `hint`."""
+    parts: Iterable[object] = get_args(hint)
+    if isinstance(hint, type) and hint not in seen:
+        seen.add(hint)
+        if attrs.has(hint):
+            return True
+        if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
+            with suppress(
+                NameError
+            ):  # pydantic can resolve more, such as a local class's own name.
+                parts = get_type_hints(hint).values()
+    return any(_holds_attrs(part, seen) for part in parts)
 
 
 def _typed_dict_for(kind: Any, converted: dict[type, Any]) -> Any:
@@ -193,17 +211,25 @@ def _dataclass_for(kind: type, converted: dict[type, Any]) -> Any:
     stand_in = type(kind.__name__, (), {"__pydantic_config__": ConfigDict(extra="forbid")})
     # Recorded before the fields are read, since one of them may refer back to this class.
     converted[kind] = Annotated[stand_in, AfterValidator(build)]
-    hints = get_type_hints(kind, include_extras=True)
-    for field in attrs.fields(kind):
-        if not field.init:
-            continue
-        hint = hints.get(field.name, field.type or Any)
-        stand_in.__annotations__[field.alias] = _for_pydantic(hint, converted)
-        if isinstance(field.default, str | int | float | None):
-            setattr(stand_in, field.alias, field.default)
-        elif field.default is not attrs.NOTHING:
-            # The schema cannot show this default. `build` leaves it for the attrs class to fill.
-            setattr(stand_in, field.alias, dataclasses.field(default_factory=lambda: attrs.NOTHING))
+    for name, hint, default in _init_fields(kind):
+        stand_in.__annotations__[name] = _for_pydantic(hint, converted)
+        if isinstance(default, str | int | float | None):
+            setattr(stand_in, name, default)
+        elif default is not attrs.NOTHING:
+            # The schema cannot show this default. `build` leaves it for the class to fill.
+            setattr(stand_in, name, dataclasses.field(default_factory=lambda: attrs.NOTHING))
     dataclasses.dataclass(stand_in, kw_only=True)
     stand_in.__doc__ = kind.__doc__
     return converted[kind]
+
+
+def _init_fields(kind: type) -> list[tuple[str, Any, object]]:
+    """The name, hint and default of each argument of an attrs class or a dataclass."""
+    hints = get_type_hints(kind, include_extras=True)
+    if attrs.has(kind):
+        fields = [f for f in attrs.fields(kind) if f.init]
+        return [(f.alias, hints.get(f.name, f.type or Any), f.default) for f in fields]
+    return [
+        (p.name, hints.get(p.name, Any), attrs.NOTHING if p.default is p.empty else p.default)
+        for p in inspect.signature(kind).parameters.values()
+    ]
