@@ -1,7 +1,6 @@
 """A tool with which the model runs one sandboxed program, in place of many rounds of calls."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
@@ -127,7 +126,8 @@ class _Program:
         from loom.agent._sandbox import Finished, ProgramError, Sandbox
 
         settings, signatures = self._settings, self._settings.signatures
-        started = self._inner.seed.get("time")  # A pattern given to `redact` may have matched it.
+        started = self._inner.seed.get("time")
+        assert isinstance(started, float)
         sandbox = Sandbox(
             _code_of(self._call),
             stubs=IMPORTS + signatures.text,
@@ -137,7 +137,7 @@ class _Program:
             memory=settings.max_memory,
             calls=settings.max_calls,
             output=settings.max_output,
-            started=started if isinstance(started, float) else time.time(),
+            started=started,
             seed=str(self._inner.seed.get("random")),
         )
         async with sandbox:

@@ -4,9 +4,10 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 
+from attrs import evolve
+
 from loom.agent._runner import CallPaused, CallRunner
 from loom.agent._scopes import Scope
-from loom.agent._updates import READS
 from loom.agent._usage import Limits, Meter
 from loom.agent._workspace import InnerHost, Workspace
 from loom.codec import Json, JsonObject
@@ -28,12 +29,14 @@ class InnerCalls:
     """
 
     def __init__(self, caller: CallRunner, tools: Iterable[Tool]) -> None:
-        seed = {"random": secrets.randbits(48), "time": time.time()}
-        host = InnerHost(caller.work, Conversation([User("", metadata=seed)]))
+        progress = caller.work.progress
+        self._seed = progress.seed or {"random": secrets.randbits(48), "time": time.time()}
+        caller.work.progress = evolve(progress, seed=self._seed)
+        host = InnerHost(caller.work, Conversation([User("")]))
         scope = Scope("compact", caller.work.scope.memory, tuple(tools), None)
         self._work = Workspace(host, host.state, scope, Meter(Limits()))
         self._runner = caller.inside(self._work)
-        self._position = 1  # The first message holds the seed.
+        self._position = 1  # A log opens with a request, which is empty here.
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -43,7 +46,7 @@ class InnerCalls:
     @property
     def seed(self) -> JsonObject:
         """A `random` integer and a Unix `time`, which every run of this call gets again."""
-        return self._work.seen.messages[0].metadata or {}
+        return self._seed
 
     async def run(self, *calls: ToolCall) -> list[ToolResult]:
         """Return the result of each call. Await one `run` at a time.
@@ -79,13 +82,10 @@ class InnerCalls:
     def _reply_of(self, calls: Sequence[ToolCall]) -> Assistant:
         names = {call.name for call in calls}
         called = [tool for tool in self._work.scope.tools if tool.name in names]
-        metadata: dict[str, Json] = {}
-        if reads := [tool.name for tool in called if not tool.changes_things]:
-            metadata[READS] = reads
         if any(tool.approval for tool in called):
             # A reviewer may edit the calls, and a replay will still ask for the original ones.
-            metadata["asked"] = _described(calls)
-        return Assistant(calls, metadata=metadata or None)
+            return Assistant(calls, metadata={"asked": _described(calls)})
+        return Assistant(calls)
 
 
 def _described(calls: Sequence[ToolCall]) -> str:

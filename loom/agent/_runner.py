@@ -18,8 +18,8 @@ from loom.agent._calls import (
     waiting_calls,
 )
 from loom.agent._recall import RECALL, RecallSource
-from loom.agent._updates import cut_short
-from loom.agent._workspace import Workspace, with_edited_call
+from loom.agent._updates import READS, cut_short
+from loom.agent._workspace import InnerHost, Workspace, with_edited_call
 from loom.codec import JsonObject
 from loom.errors import ConfigError
 from loom.graph import runtime
@@ -97,6 +97,8 @@ class CallRunner:
 
     def append(self, *messages: Message) -> None:
         """Add messages to the workspace, and to the ledger of results to reuse."""
+        if isinstance(self.work.host, InnerHost):
+            messages = tuple(map(self._with_reads_marked, messages))
         self.work.append(*messages)
         if self._ledger is not None:
             self._ledger = self._ledger.add(*messages)
@@ -134,6 +136,16 @@ class CallRunner:
                 return question
             calls = calls[len(batch) :]
         return None
+
+    def _with_reads_marked(self, message: Message) -> Message:
+        """Whoever closes an unfinished inner log has no tools to ask which calls change things."""
+        called = (
+            {call.name for call in message.tool_calls} if isinstance(message, Assistant) else ()
+        )
+        reads = [n for n, tool in self._tools.items() if n in called and not tool.changes_things]
+        if not reads:
+            return message
+        return evolve(message, metadata={**(message.metadata or {}), READS: reads})
 
     def _runs_alone(self, call: ToolCall, reply: Assistant) -> bool:
         tools = self._tools
@@ -175,7 +187,7 @@ class CallRunner:
         if progress.args is not None and progress.args != call.args:
             edited = evolve(call, args=progress.args)
             if invalid := tool.check(edited):
-                work.progress = evolve(progress, approved=None, args=None)
+                work.progress = evolve(progress, approved=None, args=None, reason=invalid.text)
                 return {**await self._request_approval(call), "problem": invalid.text}
             work.rewrite(lambda conversation: with_edited_call(conversation, edited.args))
             call = edited

@@ -1,14 +1,16 @@
 """The agent's state. The field names here are a stored format."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import cast
+from typing import Any, Self, overload
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from typing_extensions import TypeVar
 
 from loom.agent._answer import arguments_for
-from loom.codec import JsonObject, Log
+from loom.agent._calls import waiting_calls
+from loom.agent._outputs import answers_in, redacted_answers
+from loom.codec import Json, JsonObject, Log
 from loom.errors import ConfigError
 from loom.memory import Conversation
 from loom.message import Assistant, Message, StopReason, Usage
@@ -31,11 +33,12 @@ class Progress:
         started: The first waiting call may change things and has begun, so it must not run again.
         question: The id of the request to approve the first waiting call, once that was made.
         approved: The reviewer's answer to that request, or None while there is none.
-        reason: Why the reviewer denied it.
+        reason: Why the reviewer denied it, or why the arguments that they gave were invalid.
         apart: In a parallel branch, the node's messages, which join the log when the node ends.
             Otherwise None, and they go straight into the log.
         args: The arguments that the reviewer put in place of the model's.
         inner: If the first waiting call is to a `CompositeTool`, that tool's own log and progress.
+        seed: That tool's `InnerCalls.seed`. It is outside the log, where `redact` would change it.
     """
 
     start: int
@@ -46,6 +49,7 @@ class Progress:
     apart: Log[Message] | None = None
     args: JsonObject | None = None
     inner: "AgentState | None" = None
+    seed: JsonObject | None = None
 
     def without_call_status(self) -> "Progress":
         """This progress, with what it said of the first waiting call cleared."""
@@ -74,36 +78,69 @@ class AgentState:
         log = self.conversation.messages
         return next((m.stop_reason for m in reversed(log) if isinstance(m, Assistant)), None)
 
-    def output(self, output_type: type[T], name: str | None = None) -> T:
-        """Return the answer of an agent that was given this `output_type`.
+    @overload
+    def output(self, output_type: type[T], name: str | None = None) -> T: ...
+
+    @overload  # A union or a Literal, which `type[T]` does not match.
+    def output(self, output_type: object, name: str | None = None) -> Any: ...
+
+    def output(self, output_type: object, name: str | None = None) -> Any:
+        """Return the answer to the latest request, of an agent that was given this `output_type`.
 
         Args:
-            name: The node's name. It is needed only if several nodes have given such an answer.
+            name: The node's name. It is needed only if several nodes have given such an answer,
+                or if the node answered before the latest request.
 
         Raises:
             ConfigError: There is not exactly one such answer, or the run has not reached it.
         """
-        log, arguments = self.conversation.messages, arguments_for(cast(Hashable, output_type))
+        log, arguments = self.conversation.messages, arguments_for(output_type)
         request = find_request(log)
         replied = request is None or any(isinstance(m, Assistant) for m in log[request:])
         # `outputs` keeps the answer to the last request until a node has answered the next.
         unfinished = {part for path in self.progress for part in path.split("/")}
-        found: dict[str, T] = {}
+        recent = set(answers_in(log[request:]))
+        found: dict[str, object] = {}
         for node, text in self.outputs.items():
-            if replied and name in (None, node) and node not in unfinished:
+            is_old = name is None and text not in recent and text in answers_in(log)
+            if replied and name in (None, node) and node not in unfinished and not is_old:
                 with suppress(ValueError):
                     found[text] = arguments.parse(text)
         kind = getattr(output_type, "__name__", output_type)
         if not found:
             raise ConfigError(
                 f"There is no answer of type {kind} to the latest request. Check that the run is "
-                "done, and that the agent has that output_type."
+                "done, and that the agent has that output_type. For an earlier one, name its node."
             )
         if len(found) > 1:
             raise ConfigError(
                 f"Several nodes have an answer of type {kind}. Name one: {', '.join(self.outputs)}."
             )
         return found.popitem()[1]
+
+    def updated_from(self, before: Self) -> Self:
+        """Redact the answers whose replies an update has redacted. A graph calls this."""
+        if self.conversation is before.conversation:
+            return self
+        redacted = redacted_answers(before.conversation.messages, self.conversation.messages)
+        outputs = {node: redacted.get(text, text) for node, text in self.outputs.items()}
+        return self if outputs == self.outputs else evolve(self, outputs=outputs)
+
+    def pause_value(self, value: Json) -> Json:
+        """Bring a request for approval up to date with its call. A graph calls this."""
+        if not isinstance(value, Mapping) or not isinstance(value.get("approval"), str):
+            return value
+        for progress in self.progress.values():
+            if progress.inner and (inner := progress.inner.pause_value(value)) is not value:
+                return inner
+            if progress.question == value["approval"]:
+                waiting = waiting_calls(progress.apart or self.conversation.messages)
+                current: JsonObject = {
+                    "args": waiting[0].args if waiting else {},
+                    "problem": progress.reason,
+                }
+                return {key: current.get(key, old) for key, old in value.items()}
+        return value
 
 
 StateT = TypeVar("StateT", bound=AgentState, default=AgentState)

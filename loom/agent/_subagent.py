@@ -4,15 +4,16 @@ from collections.abc import Iterable
 
 from loom.agent._briefing import Instructions, written_out
 from loom.agent._loop import Loop
-from loom.agent._runner import CallPaused, CallRunner, CompositeTool
+from loom.agent._runner import EDITED, CallPaused, CallRunner, CompositeTool
 from loom.agent._scopes import ContextScope
 from loom.agent._settings import DEFAULT_MEMORY, Settings, offered_tools
-from loom.agent._state import StateT
+from loom.agent._state import AgentState, StateT
+from loom.agent._updates import inner_calls_of
 from loom.agent._usage import Limits, Meter
 from loom.agent._workspace import InnerHost, Workspace
 from loom.codec import JsonObject
 from loom.llm import Model
-from loom.memory import Conversation, Memory
+from loom.memory import Conversation, InnerCall, Memory
 from loom.message import Assistant, BudgetError, StopReason, ToolCall, ToolResult, User
 from loom.tool import Tool, ToolError
 
@@ -77,12 +78,25 @@ def agent_tool(
         last = own.seen.messages[-1]
         if isinstance(last, Assistant) and last.stop_reason is StopReason.MAX_TOKENS:
             answer += "\n[This answer was cut off by the output limit.]"
-        return ToolResult(answer, call.id)
+        return ToolResult(answer, call.id, metadata=_record_of_changes(own.state))
 
     read_only = not any(tool.changes_things for tool in settings.tools)
     return CompositeTool(
         name, description, _PARAMETERS, read_only=read_only, validate=_request_of, work=work
     )
+
+
+def _record_of_changes(inner: AgentState) -> JsonObject | None:
+    """What the caller's log keeps of a sub-agent's work: the calls that change things."""
+    changes = [call for call in inner_calls_of(inner) if call.changes_things]
+    if not changes:
+        return None
+    record = InnerCall.as_metadata(changes)
+    edited = any(EDITED in (message.metadata or {}) for message in inner.conversation.messages)
+    if edited or any(call.is_error for call in changes):
+        # A final answer that the caller's model wrote beside this call must not stand.
+        return {**record, EDITED: "inside"}
+    return record
 
 
 def _request_of(call: ToolCall) -> str:

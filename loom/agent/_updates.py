@@ -8,6 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from loom.agent._calls import not_run, waiting_calls
+from loom.agent._outputs import redacted_answers
 from loom.agent._state import INNER_NODE, AgentState, Progress, StateT
 from loom.codec import JsonObject, Log
 from loom.errors import ConfigError
@@ -131,8 +132,8 @@ def _answer(pause: Pause, record: Callable[[Progress], Progress]) -> Update[Stat
 def redact(secret: str | re.Pattern[str]) -> Update[StateT]:
     """Make the update that does `Conversation.redact` on all that agents keep, for `Graph.update`.
 
-    That is the conversation, the answers, and the unfinished work of nodes and sub-agents. Fields
-    that a subclass adds are left as they are.
+    That is the conversation, the answers, requests for approval, and the unfinished work of nodes
+    and sub-agents. Fields that a subclass adds are left as they are.
 
     Raises:
         ConfigError: `secret` is blank.
@@ -156,10 +157,13 @@ def redact(secret: str | re.Pattern[str]) -> Update[StateT]:
         )
 
     def redacted(state: Any) -> Any:  # Inner states are of another class than the graph's.
+        conversation = state.conversation.redact(secret)
+        # Taken from its call, a typed answer stays JSON even where the secret was a number.
+        answers = redacted_answers(state.conversation.messages, conversation.messages)
         return evolve(
             _with_each_progress(state, redacted_progress),
-            conversation=state.conversation.redact(secret),
-            outputs={node: text(answer) for node, answer in state.outputs.items()},
+            conversation=conversation,
+            outputs={node: answers.get(old) or text(old) for node, old in state.outputs.items()},
         )
 
     return Update(redacted)

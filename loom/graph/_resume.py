@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
+from attrs import evolve
+
+from loom.codec import Json
 from loom.errors import ConfigError
 from loom.graph._commands import START, SubgraphUpdate, Update
 from loom.graph._errors import CheckpointError, blame
 from loom.graph._merge import Change, ParallelStep, applied
 from loom.graph._parts import Address, carry_over, equal, part_at, with_part_at
 from loom.graph._progress import Plan, Progress, item_names
+
+
+@runtime_checkable
+class _KeepsCopies(Protocol):
+    """A state whose parts are copied into its other fields and its pauses, as an agent's is."""
+
+    def updated_from(self, before: Self) -> Self: ...
+
+    def pause_value(self, value: Json) -> Json: ...
 
 
 def match_nodes(
@@ -74,14 +86,30 @@ def answer(plan: Plan, progress: Progress, update: Update[Any]) -> None:
     """Apply the update given to `resume` or `update`, and pass on what it changed."""
     if isinstance(update, SubgraphUpdate):
         plan, progress = _state_owner(plan, progress, update.subgraph)
+
+    def change(state: Any) -> object:
+        new = update.apply(state)
+        return new.updated_from(state) if isinstance(new, _KeepsCopies) else new
+
     branch = progress.branch
     assert branch is not None
     before = branch.state
-    branch.state = applied(update.apply, before, START)
+    branch.state = applied(change, before, START)
     try:
-        _pass_on(plan, progress, before, branch.state, update.apply)
+        _pass_on(plan, progress, before, branch.state, change)
+        _refresh_pauses(progress, branch.state)
     except Exception as error:
         blame(START, error)
+
+
+def _refresh_pauses(progress: Progress, outer_state: object) -> None:
+    """Let each pause show what the state now holds, so that it keeps nothing that was removed."""
+    state = progress.branch.state if progress.branch else outer_state
+    if isinstance(state, _KeepsCopies):
+        for name, pause in progress.paused.items():
+            progress.paused[name] = evolve(pause, value=state.pause_value(pause.value))
+    for child in progress.children.values():
+        _refresh_pauses(child, state)
 
 
 def _state_owner(plan: Plan, progress: Progress, path: str) -> tuple[Plan, Progress]:

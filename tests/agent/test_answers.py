@@ -1,6 +1,6 @@
 """How a run ends: with a typed answer, a cut-off one, or an error. Never with an empty success."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import pytest
@@ -8,7 +8,7 @@ from attrs import frozen
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from loom.agent import AgentState, NoAnswerError, approve, ask, build_agent
+from loom.agent import AgentState, NoAnswerError, agent_node, approve, ask, build_agent
 from loom.errors import ConfigError
 from loom.graph import END, START, Builder
 from loom.llm import ServerError
@@ -138,3 +138,41 @@ async def test_two_agent_graphs_as_nodes_each_keep_their_answer(named, parallel)
         builder.add_sequence(START, *nodes, END)
     outputs = (await builder.build().execute(ask("Go."))).state.outputs
     assert (outputs["a"], outputs["b"]) == ("A", "B")
+
+
+async def test_an_answer_to_an_earlier_request_is_not_taken_for_the_latest(db):
+    judge = ScriptedModel([calls(("final_answer", {"value": 1})), ServerError("Down.")])
+    graph = (
+        Builder(AgentState)
+        .add_node("write", agent_node(ScriptedModel(["One.", "Two."])))
+        .add_node("judge", agent_node(judge, output_type=int))
+        .add_sequence(START, "write", "judge", END)
+        .with_checkpointer(db.checkpointer)
+        .build()
+    )
+    assert (await graph.execute(ask("First."), thread="t")).state.output(int) == 1
+    with pytest.raises(ServerError):
+        await graph.execute(ask("Second."), thread="t")
+    state = (await graph.load("t")).state
+    with pytest.raises(ConfigError, match="no answer"):
+        state.output(int)
+    assert state.output(int, "judge") == 1
+
+
+@frozen
+class Line:
+    cents: int
+
+
+@dataclass
+class Invoice:
+    lines: list[Line]
+    currency: str = "USD"
+    parts: "list[Invoice]" = field(default_factory=list)
+
+
+async def test_a_dataclass_may_hold_attrs_classes():
+    valid = {"lines": [{"cents": 5}], "parts": [{"lines": [], "currency": "EUR"}]}
+    model = ScriptedModel([calls(("final_answer", args)) for args in ({"lines": [{}]}, valid)])
+    done = await build_agent(model, output_type=Invoice).execute(ask("Bill them."))
+    assert done.state.output(Invoice) == Invoice([Line(5)], parts=[Invoice([], "EUR")])

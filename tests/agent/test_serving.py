@@ -203,8 +203,8 @@ async def test_a_redacted_card_number_is_gone_from_disk(db, tmp_path, refund, pa
     if paused:
         await agent.execute(ask("Refund it."), thread="t")
     assert on_disk()
-    if (await agent.update("t", redact(CARD))).interrupts:
-        assert (await agent.resume("t")).interrupts[0].value["args"]["card"] == "[redacted]"
+    pauses = (await agent.update("t", redact(CARD))).interrupts
+    assert [pause.value["args"]["card"] for pause in pauses] == ["[redacted]"] * paused
     await db.checkpointer.prune_checkpoints("t")
     assert not on_disk()
 

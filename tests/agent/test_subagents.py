@@ -14,6 +14,7 @@ from loom.agent import (
 )
 from loom.graph import runtime
 from loom.llm import ServerError, call_model
+from loom.memory import InnerCall
 from loom.message import ToolCall, ToolResult, User
 from loom.storage import SQLite
 from loom.stream import Paused, TextDelta, ToolStarted
@@ -172,3 +173,42 @@ async def test_a_composite_tool_replays_its_saved_calls_or_stops_if_they_differ(
         assert desk.done == ["flag", 20] and "refunded" in result.text
     else:
         assert desk.done == ["flag"] and result.is_error and "other calls" in result.text
+
+
+@tool(read_only=True)
+def look_up():
+    return "Order 7."
+
+
+@tool(approval=True)
+def pay_back(cents: int):
+    return f"Paid {cents}."
+
+
+def paying_subagent(*last_replies):
+    model = ScriptedModel([calls("look_up", ("pay_back", {"cents": 50})), *last_replies])
+    return agent_tool(model, name="billing", description="Bills.", tools=[look_up, pay_back])
+
+
+async def test_an_edit_inside_a_subagent_is_logged_and_voids_an_answer_written_beside_it(db):
+    hasty = calls(("billing", {"request": "Refund."}), ("final_answer", {"value": 50}))
+    model = ScriptedModel([hasty, calls(("final_answer", {"value": 20}))])
+    tools = [paying_subagent("Paid 20.")]
+    agent = build_agent(model, tools=tools, output_type=int, checkpointer=db.checkpointer)
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    done = await agent.resume("t", approve(pause, args={"cents": 20}))
+    assert done.state.output(int) == 20
+    [change] = InnerCall.all_in(results(done)[0])
+    assert (change.name, change.args) == ("pay_back", {"cents": 20})
+
+
+async def test_a_subagent_that_is_cut_short_does_not_list_its_reads_as_changes(db):
+    model = ScriptedModel([calls(("billing", {"request": "Refund."})), "Hello."])
+    tools = [paying_subagent(ServerError("Down."))]
+    agent = build_agent(model, tools=tools, checkpointer=db.checkpointer)
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    with pytest.raises(ServerError):
+        await agent.resume("t", approve(pause))
+    told = results(await agent.execute(ask("Well?"), thread="t"))[0].text
+    assert "Paid 50." in told
+    assert "look_up" not in told
