@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from typing import Any, TypeAlias
 
 Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
@@ -19,8 +20,11 @@ def dumps(data: Json, *, large: bool = False) -> bytes:
 
     With `large`, the same text is made more slowly, in pieces, so that other threads can run.
     """
-    text = "".join(_ENCODER.iterencode(data)) if large else _ENCODER.encode(data)
-    return text.encode("utf-8", "surrogatepass")
+    if not large:
+        return _ENCODER.encode(data).encode("utf-8", "surrogatepass")
+    text = BytesIO()  # Joining a million pieces at the end would hold the GIL.
+    text.writelines(piece.encode("utf-8", "surrogatepass") for piece in _ENCODER.iterencode(data))
+    return text.getvalue()
 
 
 def loads(text: bytes | str) -> Any:
