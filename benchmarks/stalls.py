@@ -46,7 +46,7 @@ class Stalls:
 
     async def tick(self) -> None:
         while True:
-            before, collections = time.perf_counter(), full_collections()
+            collections, before = full_collections(), time.perf_counter()
             await anyio.sleep(0.001)
             gap = time.perf_counter() - before
             self._longest = max(self._longest, gap)
