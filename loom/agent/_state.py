@@ -1,6 +1,6 @@
 """The agent's state. The field names here are a stored format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, overload
 
@@ -13,7 +13,7 @@ from loom.agent._outputs import answers_in, redacted_answers
 from loom.codec import Json, JsonObject, Log
 from loom.errors import ConfigError
 from loom.memory import Conversation
-from loom.message import Assistant, Message, StopReason, Usage
+from loom.message import Assistant, Message, StopReason, ToolCall, Usage
 from loom.message.history import find_request
 
 T = TypeVar("T")
@@ -130,17 +130,25 @@ class AgentState:
         """Bring a request for approval up to date with its call. A graph calls this."""
         if not isinstance(value, Mapping) or not isinstance(value.get("approval"), str):
             return value
+        log = self.conversation.messages
         for progress in self.progress.values():
             if progress.inner and (inner := progress.inner.pause_value(value)) is not value:
                 return inner
             if progress.question == value["approval"]:
-                waiting = waiting_calls(progress.apart or self.conversation.messages)
+                call = _call_asked_about(value["call_id"], progress.apart or log)
                 current: JsonObject = {
-                    "args": waiting[0].args if waiting else {},
+                    "args": call.args if call else {},
                     "problem": progress.reason,
                 }
                 return {key: current.get(key, old) for key, old in value.items()}
         return value
+
+
+def _call_asked_about(call_id: Json, log: Sequence[Message]) -> ToolCall | None:
+    """The first waiting call, or if an update has added a message after it, the one of this id."""
+    calls = (call for m in reversed(log) if isinstance(m, Assistant) for call in m.tool_calls)
+    named = (call for call in calls if call.id == call_id)
+    return next(iter(waiting_calls(log) or named), None)
 
 
 StateT = TypeVar("StateT", bound=AgentState, default=AgentState)

@@ -7,6 +7,7 @@ from attrs import evolve
 
 from loom.agent import AgentState, agent_node, approve, ask, build_agent, code_action, redact
 from loom.graph import END, START, Builder, Interrupt, Update
+from loom.message import User
 from loom.testing import ScriptedModel
 from loom.tool import tool
 from tests.agent.parts import calls, results
@@ -101,3 +102,11 @@ async def test_a_pattern_for_card_numbers_leaves_a_programs_random_numbers_alone
     [pause] = (await erased(agent, redact(re.compile(r"\d{13,19}")))).interrupts
     done = await agent.resume("t", approve(pause))
     assert results(done)[0].text == f"Paid {pause.value['args']['cents']} to on file."
+
+
+async def test_a_pause_is_unchanged_by_a_message_added_after_its_call(db):
+    model = ScriptedModel([calls(("refund", {"card": CARD}))])
+    agent = build_agent(model, tools=[refund], checkpointer=db.checkpointer)
+    paused = await agent.execute(ask("Refund it."), thread="t")
+    add = Update(lambda s: evolve(s, conversation=s.conversation.append(User("Any news?"))))
+    assert (await agent.update("t", add)).interrupts == paused.interrupts
