@@ -105,7 +105,7 @@ async def test_a_turn_costs_the_same_however_long_the_history(turn):
 
 @pytest.mark.parametrize(
     ("corpus", "budget", "most_billed", "most_unusable"),
-    [("support", 4000, 1.15, 1 / 6), ("tools", 8000, 1.1, 1 / 2), ("coding", 16_000, 1.0, 1 / 4)],
+    [("support", 4000, 1.15, 1 / 6), ("tools", 8000, 1.1, 1 / 3), ("coding", 16_000, 1.0, 1 / 5)],
 )
 def test_recorded_runs_lose_far_less_than_a_trim_to_half(
     vocabulary, corpus, budget, most_billed, most_unusable
