@@ -153,7 +153,11 @@ async def test_a_generator_around_a_stream_can_be_closed_by_another_task(db, in_
     async with anyio.create_task_group() as tasks:
         generator = body(tasks if in_group else None)
         await anext(generator)
-        tasks.start_soon(generator.aclose)  # As the event loop does with one that is dropped.
+
+        async def close():
+            await generator.aclose()
+
+        tasks.start_soon(close)  # As the event loop does with one that is dropped.
     assert (await graph.load("t")).done is in_group
     assert (await graph.resume("t")).state.log == ("a", "b")
     assert not caplog.records
