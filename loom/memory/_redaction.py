@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 
 from loom.codec import Json, JsonObject
 from loom.errors import ConfigError
-from loom.memory._digest.quotes import quoted
+from loom.memory._digest.quotes import quoted, unquoted
 from loom.memory._layout import Layout
 from loom.message import Block, Document, Message, Native, Opaque, Text, Thinking, ToolCall
 
@@ -55,7 +55,7 @@ class Redactor:
         entries = []
         for entry in re.split(r"\n(?!> )", text):
             label = match[0] if (match := _LABEL.match(entry)) else ""
-            entries.append(label + quoted(self.text(entry[len(label) :].replace("\n> ", "\n"))))
+            entries.append(label + quoted(self.text(unquoted(entry[len(label) :]))))
         return "\n".join(entries)
 
     def message(self, message: Message) -> Message:

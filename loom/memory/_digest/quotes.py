@@ -172,6 +172,11 @@ def quoted(text: str) -> str:
     return "\n> ".join(text.splitlines())
 
 
+def unquoted(text: str) -> str:
+    """`text` without the marks that `quoted` added."""
+    return text.replace("\n> ", "\n")
+
+
 def identifiers(text: str) -> tuple[str, ...]:
     """The words that a model could not guess, and that need explaining: those with a digit or @."""
     return tuple(filter(_MARK_OF_AN_IDENTIFIER.search, dict.fromkeys(_IDENTIFIER.findall(text))))

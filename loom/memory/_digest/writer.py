@@ -9,7 +9,7 @@ from anyio import to_thread
 from attrs import frozen
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest.quotes import Kind, Numbered, Quote, quotes_of
+from loom.memory._digest.quotes import Kind, Numbered, Quote, quotes_of, unquoted
 from loom.memory._digest.selection import Selection, select
 from loom.memory._ledger import Tools, call_text, changing_tools, reference
 from loom.message import TokenCounter, ToolCall, ToolSpec, User
@@ -128,7 +128,7 @@ def _candidates(
 
     forgotten = []
     for entry in entries:
-        number, label, text = int(entry[1]), entry[2], entry[3].replace("\n> ", "\n")
+        number, label, text = int(entry[1]), entry[2], unquoted(entry[3])
         position = layout.position(number)
         if position is None:
             forgotten.append(_copied(number, label, text, material.tools))

@@ -7,7 +7,7 @@ from loom.memory._digest.pieces import sentences
 from loom.memory._digest.quotes import Quote, best_pieces, identifiers, quoted, quotes_of
 from loom.memory._ledger import reference
 from loom.memory._search.words import Match
-from loom.message import Assistant, ToolResult
+from loom.message import Assistant, Message, ToolResult
 from loom.message.counting import estimate_tokens
 from loom.message.history import exchange_start, is_request
 
@@ -49,10 +49,9 @@ def new_request(conversation: Conversation) -> int | None:
 
 def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]) -> bool:
     """A quick test that rules out most of the requests for which `quotation` would be empty."""
-    log, layout = conversation.messages, conversation.view.layout
+    log, whole = conversation.messages, _shown_whole(conversation)
     query = log[request].text
-    others = [match for match in matches if log[match.position].text != query]
-    whole = {*layout.positions(log)}.difference(dict(layout.clipped))
+    others = _without_repeats(log, query, matches)
     has_hidden_result = any(
         match.position not in whole and isinstance(log[match.position], ToolResult)
         for match in others
@@ -62,6 +61,17 @@ def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]
         [match for match in others if match.position not in whole],
         [match for match in others if match.position in whole],
     )
+
+
+def _shown_whole(conversation: Conversation) -> set[int]:
+    """The positions of the messages that the window shows, and has not clipped."""
+    layout = conversation.view.layout
+    return {*layout.positions(conversation.messages)}.difference(dict(layout.clipped))
+
+
+def _without_repeats(log: Sequence[Message], query: str, matches: Sequence[Match]) -> list[Match]:
+    """Leave out repeats of the request: an earlier "Yes, go on" says nothing about this one."""
+    return [match for match in matches if log[match.position].text != query]
 
 
 def _stands_out(query: str, hidden: Sequence[Match], shown: Sequence[Match]) -> bool:
@@ -87,12 +97,11 @@ def quotation(
     """
     log, layout = conversation.messages, conversation.view.layout
     query = log[request].text
-    whole = {*layout.positions(log)}.difference(dict(layout.clipped))
+    whole = _shown_whole(conversation)
     already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
     shown: list[Match] = []
     hidden: list[tuple[Match, str]] = []
-    # An earlier "Yes, go on" matches this one perfectly, and says nothing about it.
-    for match in (match for match in matches if log[match.position].text != query):
+    for match in _without_repeats(log, query, matches):
         lines = []
         wanted = f"{query}\n{match.passage}"  # A match by meaning may share no word with the query.
         if match.position not in whole:
