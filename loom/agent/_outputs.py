@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from loom.agent._answer import FINAL_ANSWER
+from loom.memory import Conversation
 from loom.message import Assistant, Message
 from loom.message.clip import compact_json
+from loom.message.history import find_request
 
 _REDACTED = "[redacted]"
 
@@ -17,6 +19,12 @@ def answers_in(messages: Iterable[Message]) -> Iterator[str]:
             if call.name == FINAL_ANSWER:
                 yield call.args_json
                 yield compact_json(call.args.get("value"))
+
+
+def request_number(conversation: Conversation) -> int:
+    """The number of the latest request, which `forget` does not change, or -1 if there is none."""
+    position = find_request(conversation.messages)
+    return -1 if position is None else conversation.numbered([position])[0][0]
 
 
 def redacted_answers(before: Sequence[Message], after: Sequence[Message]) -> dict[str, str]:

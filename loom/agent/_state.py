@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from loom.agent._answer import arguments_for
 from loom.agent._calls import waiting_calls
-from loom.agent._outputs import answers_in, redacted_answers
+from loom.agent._outputs import answers_in, redacted_answers, request_number
 from loom.codec import Json, JsonObject, Log
 from loom.errors import ConfigError
 from loom.memory import Conversation
@@ -65,12 +65,14 @@ class AgentState:
         outputs: The last answer of each agent node, by the node's name. A typed one is JSON text.
         progress: Loom's record of each unfinished agent node, by the node's path.
         usage: The total of the thread's model calls, those of summaries and sub-agents included.
+        output_requests: For each of `outputs`, the number of the message that it answers.
     """
 
     conversation: Conversation = field(factory=Conversation)
     outputs: Mapping[str, str] = field(factory=dict)
     progress: Mapping[str, Progress] = field(factory=dict, repr=False)
     usage: Usage = field(default=Usage(), kw_only=True)
+    output_requests: Mapping[str, int] = field(factory=dict, kw_only=True, repr=False)
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -88,8 +90,7 @@ class AgentState:
         """Return the answer to the latest request, of an agent that was given this `output_type`.
 
         Args:
-            name: The node's name. It is needed only if several nodes have given such an answer,
-                or if the node answered before the latest request.
+            name: The node's name. It is needed only if several nodes have given such an answer.
 
         Raises:
             ConfigError: There is not exactly one such answer, or the run has not reached it.
@@ -99,24 +100,30 @@ class AgentState:
         replied = request is None or any(isinstance(m, Assistant) for m in log[request:])
         # `outputs` keeps the answer to the last request until a node has answered the next.
         unfinished = {part for path in self.progress for part in path.split("/")}
-        recent = set(answers_in(log[request:]))
         found: dict[str, object] = {}
         for node, text in self.outputs.items():
-            is_old = name is None and text not in recent and text in answers_in(log)
-            if replied and name in (None, node) and node not in unfinished and not is_old:
+            is_wanted = replied and name in (None, node) and node not in unfinished
+            if is_wanted and self._answers_latest_request(node):
                 with suppress(ValueError):
                     found[text] = arguments.parse(text)
         kind = getattr(output_type, "__name__", output_type)
         if not found:
             raise ConfigError(
                 f"There is no answer of type {kind} to the latest request. Check that the run is "
-                "done, and that the agent has that output_type. For an earlier one, name its node."
+                "done, and that the agent has that output_type."
             )
         if len(found) > 1:
             raise ConfigError(
                 f"Several nodes have an answer of type {kind}. Name one: {', '.join(self.outputs)}."
             )
         return found.popitem()[1]
+
+    def _answers_latest_request(self, node: str) -> bool:
+        if node in self.output_requests:
+            return self.output_requests[node] == request_number(self.conversation)
+        # The application wrote this answer, or it was stored without its request's number.
+        log, text = self.conversation.messages, self.outputs[node]
+        return text in answers_in(log[find_request(log) :]) or text not in answers_in(log)
 
     def updated_from(self, before: Self) -> Self:
         """Redact the answers whose replies an update has redacted. A graph calls this."""

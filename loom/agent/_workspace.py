@@ -5,6 +5,7 @@ from typing import Protocol
 
 from attrs import evolve
 
+from loom.agent._outputs import request_number
 from loom.agent._scopes import Scope
 from loom.agent._state import INNER_NODE, AgentState, Progress
 from loom.agent._usage import Meter, total
@@ -144,6 +145,7 @@ class Workspace:
         path, apart = self.host.node, self.progress.apart
         shared, before_branch, usage = self.shared, self._before_branch, self.meter.take_unsaved()
         answers = dict.fromkeys(_output_names(path, parallel=self.host.parallel), answer)
+        requests = dict.fromkeys(answers, request_number(shared))
 
         def apply(state: AgentState) -> AgentState:
             conversation = shared
@@ -153,6 +155,7 @@ class Workspace:
                 state,
                 conversation=conversation,
                 outputs={**state.outputs, **answers},
+                output_requests={**state.output_requests, **requests},
                 progress={node: at for node, at in state.progress.items() if node != path},
                 usage=total(state.usage, usage),
             )

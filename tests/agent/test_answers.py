@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from loom.agent import AgentState, NoAnswerError, agent_node, approve, ask, build_agent
 from loom.errors import ConfigError
-from loom.graph import END, START, Builder
+from loom.graph import END, START, Builder, Update
 from loom.llm import ServerError
 from loom.message import Assistant, StopReason, Thinking
 from loom.testing import ScriptedModel
@@ -154,9 +154,27 @@ async def test_an_answer_to_an_earlier_request_is_not_taken_for_the_latest(db):
     with pytest.raises(ServerError):
         await graph.execute(ask("Second."), thread="t")
     state = (await graph.load("t")).state
-    with pytest.raises(ConfigError, match="no answer"):
-        state.output(int)
-    assert state.output(int, "judge") == 1
+    for name in (None, "judge"):
+        with pytest.raises(ConfigError, match="no answer"):
+            state.output(int, name)
+
+
+async def test_a_node_that_was_not_asked_has_no_answer_even_if_another_gave_the_same():
+    def node(*values):
+        replies = [calls(("final_answer", {"value": value})) for value in values]
+        return agent_node(ScriptedModel(replies), output_type=int)
+
+    async def asked(state, name, value):
+        builder = Builder(AgentState).add_node(name, node(value)).add_sequence(START, name, END)
+        return (await builder.build().execute(Update(lambda _: ask("Go.").apply(state)))).state
+
+    first = await asked(AgentState(), "a", 1)
+    same, other = await asked(first, "b", 1), await asked(first, "b", 2)
+    stored_without_numbers = AgentState(other.conversation, other.outputs)
+    for state, value in ((same, 1), (other, 2), (stored_without_numbers, 2)):
+        assert state.output(int) == state.output(int, "b") == value
+        with pytest.raises(ConfigError, match="no answer"):
+            state.output(int, "a")
 
 
 @frozen
