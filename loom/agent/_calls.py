@@ -4,19 +4,40 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import anyio
+from attrs import evolve
 
 from loom import tracing
+from loom.memory import Conversation
 from loom.message import Assistant, Message, StopReason, ToolCall, ToolResult
-from loom.message.history import exchange_start, mend
+from loom.message.history import exchange_start, mend, unit_end
 from loom.tool import Tool
 
 
-def waiting_calls(log: Sequence[Message]) -> list[ToolCall]:
-    """The calls at the end of the log that have no result yet."""
-    if not log:
+def waiting_calls(log: Sequence[Message], late: int = 0) -> list[ToolCall]:
+    """The calls that have no result yet, at the end of the log or before its `late` messages."""
+    end = len(log) - late
+    if not end:
         return []
-    _, _, waiting = mend(log[exchange_start(log, len(log) - 1) :], live=True)
+    _, _, waiting = mend(log[exchange_start(log, end - 1) : end], live=True)
     return waiting
+
+
+def count_late(log: Sequence[Message]) -> int:
+    """How many messages are *late*: added after the newest calls, while those were waiting."""
+    for position in reversed(range(len(log))):
+        reply = log[position]
+        if isinstance(reply, Assistant) and reply.tool_calls:
+            late = len(log) - unit_end(log, position)
+            return late if waiting_calls(log, late) else 0
+    return 0
+
+
+def inserted(conversation: Conversation, messages: Sequence[Message], late: int) -> Conversation:
+    """`conversation` with `messages` at its end, or before its `late` messages."""
+    if not late:
+        return conversation.append(*messages)
+    log = conversation.messages
+    return evolve(conversation, messages=[*log[:-late], *messages, *log[-late:]])
 
 
 def reason_not_to_run(call: ToolCall, reply: Assistant, tools: Mapping[str, Tool]) -> str | None:

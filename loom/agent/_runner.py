@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Self
 
 import anyio.lowlevel
@@ -106,7 +107,7 @@ class CallRunner:
     async def run_waiting(self) -> JsonObject | None:
         """Do as `run` does, for the calls that an earlier run left without a result."""
         # Without saved progress, as in an imported history, waiting calls may have run already.
-        calls = waiting_calls(self.work.seen.messages)
+        calls = waiting_calls(self.work.seen.messages, self.work.late)
         return await self.run(calls, may_have_run=not self.work.resumed)
 
     async def run(
@@ -119,7 +120,7 @@ class CallRunner:
         if not calls:
             return None
         log, tools = self.work.seen.messages, self._tools
-        reply = log[exchange_start(log, len(log) - 1)]
+        reply = log[exchange_start(log, len(log) - self.work.late - 1)]
         assert isinstance(reply, Assistant)
         while calls:
             batch = next_batch(calls, tools)
@@ -189,7 +190,7 @@ class CallRunner:
             if invalid := tool.check(edited):
                 work.progress = evolve(progress, approved=None, args=None, reason=invalid.text)
                 return {**await self._request_approval(call), "problem": invalid.text}
-            work.rewrite(lambda conversation: with_edited_call(conversation, edited.args))
+            work.rewrite(partial(with_edited_call, args=edited.args, late=work.late))
             call = edited
         elif (tool.approval or isinstance(tool, CompositeTool)) and (invalid := tool.check(call)):
             await self._skip(call, invalid)

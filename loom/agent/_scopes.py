@@ -41,7 +41,7 @@ class Scope:
             replies = (after_changed_prefix(m, trust_fingerprints=True) for m in log)
             whole = Conversation(replies, vectors=shared.vectors)
             return whole.remember(**shared.facts).withholding_as(shared)
-        own = Conversation(_fixed_part(shared)).remember(**shared.facts)
+        own = Conversation(_fixed_part(shared, start)).remember(**shared.facts)
         if inherited is not None:
             # It is the node's task, so it is pinned. If it must be clipped, the whole of it goes
             # first, unpinned, to leave the window and stay within reach of recall.
@@ -91,9 +91,9 @@ class Scope:
         return fitted, fitted.window
 
 
-def _fixed_part(shared: Conversation) -> list[Message]:
-    """The stored instructions, the pins and the request."""
+def _fixed_part(shared: Conversation, start: int) -> list[Message]:
+    """The stored instructions, the pins, and the request that the node began with at `start`."""
     log, pins = shared.messages, shared.pins
-    at = find_request(log)
+    at = find_request(log[:start])
     request = [] if at is None or any(pin is log[at] for pin in pins) else [log[at]]
     return [*log[: instructions_end(log)], *map(after_changed_prefix, pins), *request]

@@ -8,13 +8,13 @@ from attrs import evolve, field, frozen
 from typing_extensions import TypeVar
 
 from loom.agent._answer import arguments_for
-from loom.agent._calls import waiting_calls
+from loom.agent._calls import count_late, waiting_calls
 from loom.agent._outputs import answers_in, redacted_answers, request_number
 from loom.codec import Json, JsonObject, Log
 from loom.errors import ConfigError
 from loom.memory import Conversation
-from loom.message import Assistant, Message, StopReason, ToolCall, Usage
-from loom.message.history import find_request
+from loom.message import Assistant, Message, StopReason, Usage
+from loom.message.history import find_request, is_request
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ class Progress:
         args: The arguments that the reviewer put in place of the model's.
         inner: If the first waiting call is to a `CompositeTool`, that tool's own log and progress.
         seed: That tool's `InnerCalls.seed`. It is outside the log, where `redact` would change it.
+        late_requests: How many requests were added while the node was paused. It goes on after
+            those, whereas any other request means that the user has moved on.
     """
 
     start: int
@@ -50,10 +52,34 @@ class Progress:
     args: JsonObject | None = None
     inner: "AgentState | None" = None
     seed: JsonObject | None = None
+    late_requests: int = 0
+
+    @property
+    def innermost(self) -> "Progress":
+        """The progress that holds the question, which may be that of a sub-agent or a program."""
+        inner = self.inner and self.inner.progress.get(INNER_NODE)
+        return inner.innermost if inner else self
+
+    def late_in(self, log: Sequence[Message]) -> int:
+        """How many messages of `log` follow the call that this has a status for."""
+        return count_late(log) if self.question or self.started else 0
+
+    def requests_in(self, log: Sequence[Message]) -> int:
+        """How many requests `log` has gained since the node began."""
+        return sum(map(is_request, log[self.start :]))
+
+    def after_update(self, before: Sequence[Message], after: Sequence[Message]) -> "Progress":
+        """This progress, once an update has changed the thread's log."""
+        if self.apart is not None or not self.innermost.question:
+            return self
+        progress = evolve(self, late_requests=self.requests_in(after))
+        old, new = (len(waiting_calls(log, count_late(log))) for log in (before, after))
+        # If the update gave the call its result, an approval must not pass to the next call.
+        return progress if new == old else progress.without_call_status()
 
     def without_call_status(self) -> "Progress":
         """This progress, with what it said of the first waiting call cleared."""
-        return Progress(self.start, apart=self.apart)
+        return Progress(self.start, apart=self.apart, late_requests=self.late_requests)
 
 
 @frozen
@@ -126,12 +152,14 @@ class AgentState:
         return text in answers_in(log[find_request(log) :]) or text not in answers_in(log)
 
     def updated_from(self, before: Self) -> Self:
-        """Redact the answers whose replies an update has redacted. A graph calls this."""
+        """Bring the answers and the progress in line with an updated log. A graph calls this."""
         if self.conversation is before.conversation:
             return self
-        redacted = redacted_answers(before.conversation.messages, self.conversation.messages)
+        logs = before.conversation.messages, self.conversation.messages
+        redacted = redacted_answers(*logs)
         outputs = {node: redacted.get(text, text) for node, text in self.outputs.items()}
-        return self if outputs == self.outputs else evolve(self, outputs=outputs)
+        progress = {node: at.after_update(*logs) for node, at in self.progress.items()}
+        return evolve(self, outputs=outputs, progress=progress)
 
     def pause_value(self, value: Json) -> Json:
         """Bring a request for approval up to date with its call. A graph calls this."""
@@ -142,20 +170,14 @@ class AgentState:
             if progress.inner and (inner := progress.inner.pause_value(value)) is not value:
                 return inner
             if progress.question == value["approval"]:
-                call = _call_asked_about(value["call_id"], progress.apart or log)
+                own_log = progress.apart or log
+                waiting = waiting_calls(own_log, count_late(own_log))
                 current: JsonObject = {
-                    "args": call.args if call else {},
+                    "args": waiting[0].args if waiting else {},
                     "problem": progress.reason,
                 }
                 return {key: current.get(key, old) for key, old in value.items()}
         return value
-
-
-def _call_asked_about(call_id: Json, log: Sequence[Message]) -> ToolCall | None:
-    """The first waiting call, or if an update has added a message after it, the one of this id."""
-    calls = (call for m in reversed(log) if isinstance(m, Assistant) for call in m.tool_calls)
-    named = (call for call in calls if call.id == call_id)
-    return next(iter(waiting_calls(log) or named), None)
 
 
 StateT = TypeVar("StateT", bound=AgentState, default=AgentState)

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
-from loom.agent._calls import not_run, waiting_calls
+from loom.agent._calls import inserted, not_run, waiting_calls
 from loom.agent._outputs import redacted_answers
 from loom.agent._state import INNER_NODE, AgentState, Progress, StateT
 from loom.codec import JsonObject, Log
@@ -39,14 +39,15 @@ def _closed(state: AgentState, reason: str = _MOVED_ON) -> Conversation:
     conversation = state.conversation
     for progress in state.progress.values():
         conversation = conversation.append(*progress.apart or ())
-        for index, call in enumerate(waiting_calls(conversation.messages)):
+        late = progress.late_in(conversation.messages)
+        for index, call in enumerate(waiting_calls(conversation.messages, late)):
             if index or not progress.started:
                 result = not_run(call, reason)
             elif progress.inner and INNER_NODE in progress.inner.progress:
                 result = cut_short(call, reason, progress.inner)
             else:
                 result = unknown_outcome(call)
-            conversation = conversation.append(result)
+            conversation = inserted(conversation, [result], late)
     return conversation
 
 

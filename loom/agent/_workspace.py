@@ -5,6 +5,7 @@ from typing import Protocol
 
 from attrs import evolve
 
+from loom.agent._calls import inserted
 from loom.agent._outputs import request_number
 from loom.agent._scopes import Scope
 from loom.agent._state import INNER_NODE, AgentState, Progress
@@ -12,8 +13,8 @@ from loom.agent._usage import Meter, total
 from loom.codec import JsonObject, Log
 from loom.graph import Update
 from loom.memory import Conversation
-from loom.message import Assistant, Message, ToolCall
-from loom.message.history import exchange_start, find_request
+from loom.message import Assistant, Message, ToolCall, ToolResult
+from loom.message.history import exchange_start
 from loom.message.thinking import after_changed_prefix
 
 DEFAULT_NAME = "agent"
@@ -46,6 +47,7 @@ class Workspace:
         seen: The conversation that the model sees. It is `shared` unless the scope is private.
         progress: What the next `save` stores of this node.
         resumed: Whether an earlier run of the node had saved progress on the current request.
+        late: How many messages were added after the waiting calls. Results go in before those.
     """
 
     def __init__(
@@ -66,12 +68,15 @@ class Workspace:
             # Sibling branches may have added to the log since this one stopped.
             progress = evolve(progress, start=len(self.shared.messages))
             self.shared = self.shared.append(*progress.apart or ())
-        elif progress and find_request(self.shared.messages, progress.start) is not None:
-            progress = None  # The user has asked something else since.
+        elif progress and (asked := progress.requests_in(self.shared.messages)):
+            # Otherwise the user has asked for something else in place of this work.
+            goes_on = asked <= progress.late_requests or progress.innermost.approved is not None
+            progress = evolve(progress, late_requests=asked) if goes_on else None
         self.resumed = progress is not None
         apart: Log[Message] | None = Log() if host.parallel else None
         self.progress = progress or Progress(len(self.shared.messages), apart=apart)
         self.seen = scope.open(self.shared, self.progress.start, inherited)
+        self.late = self.progress.late_in(self.shared.messages)
 
     @property
     def graph_state(self) -> AgentState:
@@ -95,17 +100,19 @@ class Workspace:
     def append(self, *messages: Message) -> None:
         """Add a reply, results or a note, both for the model and for the thread."""
         scope, apart = self.scope, self.progress.apart
+        if not all(isinstance(message, ToolResult) for message in messages):
+            self.late = 0
         if scope.name == "ledger":
             # Claude's thinking is tied to the window before it, and a ledger changes on every call.
             messages = tuple(map(after_changed_prefix, messages))
-        self.seen = self.seen.append(*messages)
+        self.seen = inserted(self.seen, messages, self.late)
         if scope.is_private or apart is not None:
             # In the thread's log, these will follow other messages than the model saw before them.
             trust = scope.name == "full"
             messages = tuple(after_changed_prefix(m, trust_fingerprints=trust) for m in messages)
         if apart is not None:
             self.progress = evolve(self.progress, apart=apart.extended(messages))
-        self.shared = self.shared.append(*messages) if scope.is_private else self.seen
+        self.shared = inserted(self.shared, messages, self.late) if scope.is_private else self.seen
 
     def rewrite(self, change: Callable[[Conversation], Conversation]) -> None:
         """Change messages that are in the log already, both for the model and for the thread."""
@@ -181,15 +188,16 @@ class InnerHost:
         return self.state
 
 
-def with_edited_call(conversation: Conversation, args: JsonObject) -> Conversation:
+def with_edited_call(conversation: Conversation, args: JsonObject, late: int) -> Conversation:
     """`conversation`, with `args` as the arguments of its first waiting call."""
     log = conversation.messages
-    at = exchange_start(log, len(log) - 1)
+    end = len(log) - late
+    at = exchange_start(log, end - 1)
     reply = log[at]
     assert isinstance(reply, Assistant)
     content = list(reply.content)
     calls = [(index, block) for index, block in enumerate(content) if isinstance(block, ToolCall)]
-    index, call = calls[len(log) - at - 1]
+    index, call = calls[end - at - 1]
     content[index] = evolve(call, args=args)
     edited = [*log[:at], evolve(reply, content=content), *log[at + 1 :]]
     return evolve(conversation, messages=edited)

@@ -4,11 +4,13 @@ from contextlib import suppress
 
 import anyio
 import pytest
+from attrs import evolve
 
-from loom.agent import AgentState, agent_node, approve, ask, build_agent, deny
-from loom.graph import END, START, Builder, ThreadMovedError, ThreadPendingError
+from loom.agent import AgentState, agent_node, agent_tool, approve, ask, build_agent, deny
+from loom.graph import END, START, Builder, ThreadMovedError, ThreadPendingError, Update
+from loom.llm import ServerError
 from loom.memory import Conversation
-from loom.message import User
+from loom.message import Assistant, ToolResult, User
 from loom.testing import ScriptedModel
 from loom.tool import tool
 from tests.agent.parts import calls, results
@@ -69,6 +71,100 @@ async def test_a_new_request_closes_a_waiting_call_without_running_it(db):
     snapshot = await agent.execute(ask("Never mind."), thread="t", restart=True)
     assert not bank.done and ["did not run" in r.text for r in results(snapshot)] == [True, True]
     assert_paired(snapshot.state.conversation.messages)
+
+
+def appending(message):
+    return Update(lambda s: evolve(s, conversation=s.conversation.append(message)))
+
+
+@pytest.mark.parametrize("scope", ["compact", "ledger", "scoped", "full"])
+@pytest.mark.parametrize("late", [User("News?"), User("News?", note="context"), Assistant("News?")])
+async def test_a_message_added_during_a_pause_follows_the_approved_calls(db, scope, late):
+    bank = Bank()
+    model = ScriptedModel([calls("refund", "bump", "refund"), calls("refund"), "Done."])
+    agent = build_agent(model, tools=bank.tools, context_scope=scope, checkpointer=db.checkpointer)
+    first = await agent.execute(ask("Go."), thread="t")
+    assert (await agent.update("t", appending(late))).interrupts == first.interrupts
+    assert (await agent.resume("t")).interrupts == first.interrupts
+    snapshot = first
+    for order in (1, 2, 3):
+        db.checkpointer.cache.discard("t")
+        snapshot = await agent.resume("t", approve(snapshot.interrupts[0], args={"order": order}))
+        assert late in snapshot.state.conversation.messages
+    log = snapshot.state.conversation.messages
+    assert snapshot.done and bank.done == [1, "bump", 2, 3] and log[5] == late
+    assert_paired(log)
+    sent = "".join(message.text for message in model.requests[1])
+    assert "Go." in sent and sent.count("News?") == 1 and "Outcome unknown" not in sent
+
+
+@pytest.mark.parametrize("late", [User("News?"), User("News?", note="context"), Assistant("News?")])
+async def test_a_read_from_before_a_pause_is_not_reused_after_a_message_and_a_change(db, late):
+    bank = Bank()
+
+    @tool(cache=True)
+    async def count():
+        return len(bank.done)
+
+    bank.tools.append(count)
+    agent = bank.agent(db, calls("count"), calls("refund", "count"), calls("count"), "Done.")
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    await agent.update("t", appending(late))
+    done = await agent.resume("t", approve(pause))
+    assert [result.text for result in results(done)] == ["0", "refunded", "1", "1"]
+
+
+async def test_a_sub_agent_goes_on_after_a_message_added_during_its_pause(db):
+    bank = Bank()
+    inner = ScriptedModel([calls("refund"), ServerError(), "Refunded."])
+    bank.tools = [agent_tool(inner, name="billing", description="Bills.", tools=bank.tools)]
+    agent = bank.agent(db, calls(("billing", {"request": "Refund."})), "Done.")
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    await agent.update("t", appending(User("News?")))
+    with pytest.raises(ServerError):
+        await agent.resume("t", approve(pause))
+    log = (await agent.resume("t")).state.conversation.messages
+    assert bank.done == [1] and [m.text for m in log[2:]] == ["Refunded.", "News?", "Done."]
+
+
+@pytest.mark.parametrize("shape", ["parallel", "own state"])
+async def test_an_agent_inside_a_graph_goes_on_after_a_message_added_during_its_pause(db, shape):
+    bank = Bank()
+    agent = build_agent(ScriptedModel([calls("refund"), "Done."]), tools=bank.tools)
+    builder = Builder(AgentState).with_checkpointer(db.checkpointer)
+    if shape == "parallel":
+        builder.add_node("a", agent).add_node("b", agent_node(ScriptedModel(["B."])))
+        builder.add_sequence(START, "b", END)
+    else:
+        builder.add_subgraph(
+            "a", agent, enter=lambda s: AgentState(s.conversation), leave=lambda _, inner: inner
+        )
+    graph = builder.add_sequence(START, "a", END).build()
+    [pause] = (await graph.execute(ask("Go."), thread="t")).interrupts
+    await graph.update("t", appending(User("News?")))
+    answer = approve(pause) if shape == "parallel" else approve(pause).inside("a")
+    log = (await graph.resume("t", answer)).state.conversation.messages
+    assert bank.done == [1] and log.count(User("News?")) == 1
+    assert_paired(log)
+
+
+@pytest.mark.parametrize("go_on", ["deny", "ask"])
+async def test_a_call_that_a_message_follows_can_still_be_closed(db, go_on):
+    bank = Bank()
+    agent = bank.agent(db, calls("refund"), "Fine.")
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    await agent.update("t", appending(User("News?")))
+    done = await agent.resume("t", deny(pause) if go_on == "deny" else ask("Never mind."))
+    assert not bank.done and "did not run" in done.state.conversation.messages[2].text
+
+
+async def test_an_approval_does_not_pass_to_the_next_call_when_an_update_gives_the_result(db):
+    bank = Bank()
+    agent = bank.agent(db, calls("refund", ("refund", {"order": 2})))
+    [pause] = (await agent.execute(ask("Go."), thread="t")).interrupts
+    await agent.update("t", appending(ToolResult("Paid in cash.", "c0")))
+    [second] = (await agent.resume("t", approve(pause))).interrupts
+    assert not bank.done and second.value["call_id"] == "c1"
 
 
 @pytest.mark.parametrize("go_on", ["resume", "ask"])
