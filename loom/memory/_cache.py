@@ -1,18 +1,20 @@
 """A model that serves its earlier replies from a store."""
 
+import inspect
 import json
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from hashlib import sha256
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anyio import to_thread
 from attrs import evolve, frozen
 
 from loom import codec
 from loom.errors import ConfigError, LoomError
-from loom.llm import CallStoppedError, Model, call_model, model_fingerprint
+from loom.llm import CallStoppedError, Fallback, Model, call_model, model_fingerprint
 from loom.message import (
     Assistant,
     Message,
@@ -61,7 +63,9 @@ class CachedModel:
     fails, that is logged and the model answers.
 
     Args:
-        model: What answers. `loom.llm.model_fingerprint` says how models are told apart.
+        model: What answers. It is known by `loom.llm.model_fingerprint`, and a model of your own
+            also by the attributes that it has now. If one of those is not plain data or a model,
+            no other `CachedModel` shares its replies, unless it has `settings` to stand for that.
         store: A database's `store`.
         namespace: Who may share replies, such as `("cache", tenant)`. No reply crosses it, even
             into a namespace above or under it.
@@ -98,11 +102,17 @@ class CachedModel:
         self.name = str(getattr(model, "name", type(model).__name__))
         self._model, self._store, self._judge = model, store, judge
         self._namespace, self._ttl = tuple(namespace), ttl
+        try:
+            # They are read once, since a model may count its calls or keep its requests.
+            self._attributes = _attribute_hashes(model)
+        except (TypeError, ValueError, RecursionError):
+            self._attributes = [secrets.token_hex()]
+            logger.info("%s cannot be compared, so its replies are not shared.", self.name)
 
     @property
     def settings(self) -> str:
         """What tells this model from another of its name, for a cache around this one."""
-        return _hash([self._namespace, model_fingerprint(self._model)])
+        return _hash([self._namespace, model_fingerprint(self._model), *self._attributes])
 
     async def invoke(
         self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = ()
@@ -170,6 +180,34 @@ def model_judge(model: Model) -> Judge:
         return reply.text.strip(" \n.!*\"'").casefold() == "yes"
 
     return judge
+
+
+def _attribute_hashes(model: object, *, has_settings: bool = False) -> list[str]:
+    """What tells apart the user's own models in `model`, beyond their fingerprints.
+
+    Raises TypeError if they may differ in something that cannot be compared, such as a function.
+    """
+    kind = type(model)
+    if type(model) is Fallback:
+        parts = model.primary, model.secondary
+        return [found for p in parts for found in _attribute_hashes(p, has_settings=has_settings)]
+    if kind.__module__.startswith("loom."):
+        return []
+    has_settings = has_settings or getattr(model, "settings", None) is not None
+    if "<locals>" in kind.__qualname__ and not has_settings:
+        raise TypeError("A class that a function defines may use that function's variables.")
+
+    def described(value: Any) -> object:
+        if callable(getattr(value, "invoke", None)):
+            return [model_fingerprint(value), _attribute_hashes(value, has_settings=has_settings)]
+        if not has_settings:
+            raise TypeError(f"A {type(value).__name__} cannot be compared.")
+        return None
+
+    slots = inspect.getmembers(kind, inspect.ismemberdescriptor)
+    attributes = {name: getattr(model, name, None) for name, _ in slots}
+    attributes |= getattr(model, "__dict__", {})
+    return [_hash(json.dumps(attributes, default=described))]
 
 
 def _is_final_answer(reply: Assistant) -> bool:

@@ -6,6 +6,7 @@ from datetime import timedelta
 import anyio
 import httpx
 import pytest
+from attrs import define
 
 from benchmarks.databases import POSTGRES, empty_database
 from loom.errors import ConfigError
@@ -138,6 +139,61 @@ def test_models_differ_by_every_setting_that_shapes_a_reply():
     ]
     assert len(set(map(model_fingerprint, models))) == len(models)
     assert model_fingerprint(client(api_key="sk-second", timeout=3)) == model_fingerprint(client())
+
+
+class Echo:
+    def __init__(self, word, **attributes):
+        self._word, self.calls = word, 0
+        vars(self).update(attributes)
+
+    async def invoke(self, messages, *, tools=()):
+        self.calls += 1
+        return Assistant(self._word() if callable(self._word) else self._word)
+
+
+@define
+class Wrapper:
+    inner: object
+
+    async def invoke(self, messages, *, tools=()):
+        return await self.inner.invoke(messages, tools=tools)
+
+
+def closing_over(word):
+    class Local:
+        async def invoke(self, messages, *, tools=()):
+            return Assistant(word)
+
+    return Local()
+
+
+def in_a_cycle(word):
+    model = Echo(word)
+    model.itself = model
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "is_known"),
+    [
+        (Echo, True),
+        (lambda word: Echo(word, settings={"temperature": 0}), True),
+        (lambda word: Echo(lambda: word, settings=word), True),
+        (lambda word: Wrapper(Echo(word)), True),
+        (lambda word: Wrapper(ScriptedModel([word], name=word)), True),
+        (lambda word: Fallback(Echo(word), Echo("spare")), True),
+        (lambda word: Echo(lambda: word), False),
+        (closing_over, False),
+        (in_a_cycle, False),
+    ],
+)
+async def test_models_of_your_own_share_replies_only_if_known_to_be_alike(store, make, is_known):
+    one, two, like_one = (
+        CachedModel(make(word), store, namespace=("cache",)) for word in ("one", "two", "one")
+    )
+    replies = [await model.invoke(QUESTION) for model in (one, two, one, like_one)]
+    assert [reply.text for reply in replies] == ["one", "two", "one", "one"]
+    assert [bool(reply.metadata) for reply in replies] == [False, False, True, is_known]
 
 
 async def test_no_key_reaches_the_store(store, tmp_path):
