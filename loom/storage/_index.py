@@ -7,16 +7,17 @@ Whatever an entry still lacks is added by the next search of its namespace.
 
 import heapq
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import anyio
-from attrs import define
 
 from loom.codec import loads
 from loom.errors import LoomError
 from loom.storage._driver import Sql, integer_rows
+from loom.storage._errors import StorageError
 from loom.storage._vectors import Probe, Vectors
 from loom.storage._words import (
     MAX_TERMS,
@@ -40,9 +41,10 @@ WORDS_WEIGHT = 0.5
 WORD_CANDIDATES = 50
 """With an embedder, at least this many of the best matches by words get their share."""
 
-MAX_FAILURES = 20
-"""How many failed calls of the embedder one search puts up with, to find texts that it refuses."""
+MAX_REFUSALS = 2
+"""Searches stop sending a text that the embedder has refused this often, while it took others."""
 
+_BY_WORDS = "A value is found by words until it is embedded."
 _IN_SPAN = "namespace >= :start AND namespace < :end"
 _ENTRY = "loom_entries WHERE namespace = :namespace AND key = :key"
 _CENSUS = f"""
@@ -69,11 +71,6 @@ class _Census(NamedTuple):
     expired: int
 
 
-@define
-class _Patience:
-    failures_left: int = MAX_FAILURES
-
-
 class Index:
     """The terms and vectors of a store's values. A `span` is a `start` and `end` of namespaces."""
 
@@ -81,6 +78,7 @@ class Index:
         self._workers = workers
         self._vectors = vectors
         self._embedder = embedder
+        self._refusals = Counter[int]()  # by entry
 
     def add_terms(
         self, sql: Sql, address: Mapping[str, bytes], text: str | None, terms: Terms
@@ -101,16 +99,21 @@ class Index:
 
     async def add_vector(self, entry: int, text: str) -> None:
         """Embed an entry's text, if there is an embedder. A failure is left for a search."""
-        if self._embedder:
-            await self._embed([(entry, text)], _Patience(1))
+        if embedder := self._embedder:
+            try:
+                vectors = await _embed_texts(embedder, [(entry, text)])
+            except Exception as error:
+                _warn(embedder, error, _BY_WORDS)
+            else:
+                await self._save_vectors([(entry, text)], vectors)
 
     async def complete(self, span: Mapping[str, bytes]) -> None:
-        """Add every term and vector that is missing. The embedder's errors pass through."""
+        """Add every term and vector that is missing. Raises the embedder's error if it is down."""
         await self.add_missing_terms(span)
         if embedder := self._embedder:
             model = self._model(await unit_vectors(embedder, ["length"], query=True))
             async for batch in self._lacking(_LACKS_VECTOR, {**span, "model": model}):
-                await self._save_vectors(batch, await _embed_texts(embedder, batch))
+                await self._embed(embedder, batch)
 
     async def add_missing_terms(self, span: Mapping[str, bytes]) -> None:
         async for batch in self._lacking(_LACKS_TERMS, span):
@@ -146,21 +149,26 @@ class Index:
         if embedder and (vector := await _try_query(embedder, query)) is not None:
             contents = census.searchable, census.sum_of_ids
             probe = Probe(span, contents, self._model(vector), vector[0], limit, also=scores)
-            similar = await self._compare(probe, census.searchable)
+            similar = await self._compare(embedder, probe, census.searchable)
             scores = {
                 entry: similar.get(entry, 0) + WORDS_WEIGHT * scores.get(entry, 0)
                 for entry in similar.keys() | scores.keys()
             }
         return dict(heapq.nlargest(limit, scores.items(), key=lambda pair: pair[::-1]))
 
-    async def _compare(self, probe: Probe, expected: int) -> dict[int, float]:
+    async def _compare(self, embedder: Embedder, probe: Probe, expected: int) -> dict[int, float]:
         similar, compared = await self._vectors.compare(self._workers, probe)
         if compared >= expected:
             return similar
-        patience = _Patience()
         async for batch in self._lacking(_LACKS_VECTOR, {**probe.span, "model": probe.model}):
-            await self._embed(batch, patience)
-            if not patience.failures_left:
+            wanted = [item for item in batch if self._refusals[item[0]] < MAX_REFUSALS]
+            try:
+                if wanted:
+                    await self._embed(embedder, wanted)
+            except StorageError:
+                raise
+            except Exception as error:
+                _warn(embedder, error, _BY_WORDS)
                 break
         return (await self._vectors.compare(self._workers, probe))[0]
 
@@ -177,19 +185,21 @@ class Index:
             if rows:
                 yield await anyio.to_thread.run_sync(_read_texts, rows)
 
-    async def _embed(self, batch: Sequence[tuple[int, str]], patience: _Patience) -> None:
-        """Embed and save a batch. One that fails is halved, so a refused text blocks no other."""
-        if not (self._embedder and batch and patience.failures_left):
-            return
+    async def _embed(self, embedder: Embedder, batch: Sequence[tuple[int, str]]) -> None:
+        """Embed and save a batch. One that fails is halved, so a refused text blocks no other.
+
+        Raises the embedder's error if it fails whatever the text.
+        """
         try:
-            vectors = await _embed_texts(self._embedder, batch)
+            vectors = await _embed_texts(embedder, batch)
         except Exception as error:
-            patience.failures_left -= 1
+            await unit_vectors(embedder, ["test"])
             if len(batch) == 1:
-                _warn(self._embedder, error, "A value is found by words until it is embedded.")
+                self._refusals[batch[0][0]] += 1
+                _warn(embedder, error, _BY_WORDS)
             else:
-                await self._embed(batch[: len(batch) // 2], patience)
-                await self._embed(batch[len(batch) // 2 :], patience)
+                await self._embed(embedder, batch[: len(batch) // 2])
+                await self._embed(embedder, batch[len(batch) // 2 :])
         else:
             await self._save_vectors(batch, vectors)
 

@@ -224,7 +224,8 @@ class Store:
         """Index now what the next search of these namespaces would have to index first.
 
         That is every value stored by an older Loom, without this embedder, or while it failed.
-        The embedder's errors pass through, and what was done by then is kept.
+        A text that the embedder refuses is logged and skipped. If it fails whatever the text, its
+        error passes through, and what was done by then is kept.
         """
         await self._index.complete(_span(prefix))
 

@@ -62,6 +62,41 @@ async def test_fit_brings_back_a_paraphrase_that_words_miss(embedder, request_):
     assert FACT in shown(fitted) and memory.measure(fitted) <= 1500
 
 
+class Choosy(SimulatedEmbedder):
+    """Always refuses a text that holds "poison", and fails on its next `outage` calls."""
+
+    outage = attempts = 0
+
+    async def embed(self, texts, *, query=False):
+        self.attempts += not query
+        if not query and self.outage:
+            self.outage -= 1
+            raise RuntimeError("Down.")
+        if any("poison" in text for text in texts):
+            raise ValueError("Refused.")
+        return await super().embed(texts, query=query)
+
+
+@pytest.mark.parametrize("refused", [1, 40])
+async def test_a_text_that_the_embedder_refuses_blocks_no_other(refused):
+    memory = Memory(8000, embedder=(embedder := Choosy([["wifi", "router"]])))
+    poisons = [User(f"Is poison {n} safe?") for n in range(refused)]
+    conversation = Conversation([*poisons, *talk(50), User(FACT)])
+    assert (await memory.recall(conversation, "wifi"))[0].text == FACT
+    attempts = embedder.attempts
+    assert (await memory.recall(conversation, "poison"))[0] in poisons
+    assert embedder.attempts == attempts
+
+
+@pytest.mark.parametrize("outage", [1, 2, 3, 6])
+async def test_an_outage_is_not_taken_for_a_refusal(outage):
+    memory = Memory(8000, embedder=(embedder := Choosy([["wifi", "router"]])))
+    conversation, embedder.outage = Conversation([User(FACT)]), outage
+    while embedder.outage:
+        await memory.recall(conversation, "wifi")
+    assert await memory.recall(conversation, "wifi") == (User(FACT),)
+
+
 async def test_the_matching_passage_of_a_long_message_is_quoted():
     filler = "Rooms are painted. " * 150
     conversation = long_chat(f"{filler}{FACT} {filler}")

@@ -145,6 +145,22 @@ async def test_a_failing_embedder_loses_nothing_and_words_still_serve(meaning, e
     assert await keys(meaning, "ivy", limit=1) == ["bad"]
 
 
+@pytest.mark.parametrize("reindex", [False, True])
+async def test_values_that_the_embedder_refuses_block_no_other(meaning, embedder, caplog, reindex):
+    embedder.down = True
+    for n in range(30):
+        await meaning.put(C7, f"bad-{n}", "poison ivy")
+    await fill(meaning)
+    embedder.down = False
+    if reindex:
+        await meaning.reindex()
+    for _ in range(2):
+        assert await keys(meaning, "wifi", limit=1) == ["network"]
+    caplog.clear()
+    assert (await keys(meaning, "ivy", limit=1))[0].startswith("bad-")
+    assert not caplog.records  # They are no longer sent.
+
+
 async def test_reindex_leaves_a_search_nothing_to_embed(meaning, embedder, old_put):
     old_put("k", "router")
     await meaning.reindex()

@@ -3,7 +3,7 @@
 import logging
 from array import array
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from threading import Lock
@@ -15,6 +15,7 @@ from anyio import to_thread
 from attrs import evolve, frozen
 
 from loom.codec import Lineage, Log
+from loom.llm import RateLimitError, TransportError
 from loom.memory._conversation import Conversation
 from loom.memory._search.vectors import Vector, extended, passage_hash, passages
 from loom.memory._search.words import Match, from_neighbours
@@ -31,6 +32,7 @@ _BATCH_CHARACTERS = 5_000  # A local model on a busy machine must manage this wi
 _CALLS_PER_TURN = 6  # A backlog may hold up a turn for this many times the timeout.
 _REST_SECONDS = 30.0  # After a timeout, words serve alone for so long, so that turns stay quick.
 _LONGEST_QUERY = 2_000  # characters
+_MOST_REFUSALS = 2  # A text that has failed only once may have met a short outage.
 
 _LEAST_CLOSENESS = 0.15
 _FEW_MESSAGES = 8  # Too few to tell what an unrelated message scores.
@@ -50,6 +52,7 @@ class _Index:
         self.embedder = embedder
         self.resting_until = 0.0
         self.length = 0  # So many messages have their rows.
+        self.refusals = Counter[str]()  # How often the embedder has refused each passage.
         self._lock = Lock()
         self._known: dict[bytes, Vector] = {}
         self._rows: list[Vector] = []
@@ -79,7 +82,8 @@ class _Index:
         log = conversation.messages
         missing: dict[str, None] = {}
         for position in range(self.length, len(log)):
-            texts = {text: passage_hash(text) for text in passages(log[position])}
+            wanted = (p for p in passages(log[position]) if self.refusals[p] < _MOST_REFUSALS)
+            texts = {text: passage_hash(text) for text in wanted}
             missing |= {text: None for text, key in texts.items() if key not in self._known}
             if len(missing) >= _BATCH_PASSAGES or sum(map(len, missing)) >= _BATCH_CHARACTERS:
                 break
@@ -133,9 +137,9 @@ class _Index:
         for position in close[numpy.argsort(-scores[close], kind="stable")[:limit]].tolist():
             first, stop = (bisect_left(self._positions, at) for at in (position, position + 1))
             passage = ""
-            if stop - first > 1:
+            if len(texts := passages(log[position])) > 1:
                 key = self._rows[first + int(similarity[first:stop].argmax())].passage
-                passage = next(p for p in passages(log[position]) if passage_hash(p) == key)
+                passage = next(p for p in texts if passage_hash(p) == key)
             matches.append(Match(position, 0.0, min(float(closeness[position]), 1.0), passage))
         return matches
 
@@ -193,7 +197,7 @@ class Meaning:
                     texts = await to_thread.run_sync(index.add_rows, conversation)
                     if not texts or not index.resting_until <= monotonic() < deadline:
                         break
-                    index.learn(texts, await self._embed(texts))
+                    await self._learn(index, texts, deadline)
 
     async def stored(self, conversation: Conversation) -> Conversation:
         """`conversation` with the vectors that have been made for it, by `recall` too."""
@@ -204,6 +208,24 @@ class Meaning:
             added = index.unstored(conversation)
         vectors = extended(conversation.vectors, added)
         return evolve(conversation, vectors=vectors) if added else conversation
+
+    async def _learn(self, index: _Index, texts: Sequence[str], deadline: float) -> None:
+        """Embed a batch. One that is refused is halved, so that a refused text blocks no other."""
+        try:
+            vectors = await self._embed(texts)
+        except (TimeoutError, RateLimitError, TransportError):
+            raise
+        except Exception as error:
+            await self._embed(["test"])  # If this fails too, the texts are not the cause.
+            if len(texts) == 1:
+                index.refusals[texts[0]] += 1
+                logger.warning("The embedder %r refused a text: %r", index.embedder, error)
+                return
+            for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :]):
+                if monotonic() < deadline:
+                    await self._learn(index, half, deadline)
+        else:
+            index.learn(texts, vectors)
 
     async def _embed(self, texts: Sequence[str], *, query: bool = False) -> Matrix:
         with anyio.fail_after(self.timeout):
