@@ -5,6 +5,7 @@ from base64 import b64encode
 from itertools import pairwise, repeat
 
 import pytest
+from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -551,6 +552,42 @@ async def test_under_a_large_budget_each_compaction_is_one_call_on_the_cached_wi
     assert len(sent) >= 2 and all(0.95 < size(w) / (fraction * 200_000) <= 1 for w in sent)
     assert [request[:-1] for request in subject.model.requests] == sent
     assert subject.model.tools == [tuple(tools)] * len(sent)
+
+
+async def sent_as_window(name, answers_as, conversation_model):
+    """For each summary request, whether it was the window. The replies record these models."""
+    model = ScriptedModel([Assistant("notes", model=answers_as)] * 50, name=name)
+    subject = Summarizer(model, SummarizerConfig(triggers=[trigger_summary_on_fraction(0.8)]))
+    history = [
+        evolve(m, model=conversation_model) if type(m) is Assistant else m for m in chat(150)
+    ]
+    conversation, windows = await follow(Memory(8000, summarizer=subject), history)
+    assert "notes" in digest(conversation) and len(model.requests) == len(before_each_cut(windows))
+    return ["<transcript>" not in request[-1].text for request in model.requests]
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded", "is_same"),
+    [
+        ("gpt-4o", "gpt-4o", True),
+        ("gpt-4o", "gpt-4o-2024-08-06", True),
+        ("claude-haiku-4-5", "claude-haiku-4-5-20251001", True),
+        ("claude-3-5-haiku-latest", "claude-3-5-haiku-20241022", True),
+        ("models/gemini-2.0-flash", "gemini-2.0-flash-001", True),
+        ("gpt-4o", None, True),
+        ("gpt-4o", "gpt-4o-mini-2024-07-18", False),
+        ("gpt-4o-mini", "gpt-4o-2024-08-06", False),
+        ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", False),
+        ("claude-sonnet-4", "claude-sonnet-4-5-20250929", False),
+    ],
+)
+async def test_only_the_conversations_own_model_is_sent_the_window(name, recorded, is_same):
+    assert set(await sent_as_window(name, None, recorded)) == {is_same}
+
+
+async def test_an_alias_is_recognized_by_its_first_summary():
+    first, *later = await sent_as_window("my-deployment", "gpt-4o-2024-08-06", "gpt-4o-2024-08-06")
+    assert not first and later and all(later)
 
 
 async def test_a_context_limit_of_its_own_holds_inside_memory():

@@ -61,6 +61,7 @@ class Backlog:
     ) -> None:
         self.summary = previous
         self.covered = 0  # how many of `unread` have been dealt with
+        self.replied_as: str | None = None  # the model that the newest reply named
         self._model = model
         self._config = config
         self._unread = unread
@@ -135,7 +136,9 @@ class Backlog:
     async def _ask(self, request: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Assistant:
         # Stream listeners would take the summary for the agent's reply.
         with without_text():
-            return await call_model(self._model, request, tools)
+            reply = await call_model(self._model, request, tools)
+        self.replied_as = reply.model
+        return reply
 
     def _passages(self) -> deque[Passage]:
         return deque(

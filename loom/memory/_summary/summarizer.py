@@ -1,18 +1,19 @@
 """Replacing the older part of a history with a model's summary of it."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from anyio import to_thread
 from attrs import evolve, field, frozen
 
 from loom.errors import ConfigError
-from loom.llm import CallStoppedError, Model
+from loom.llm import CallStoppedError, Fallback, Model
 from loom.memory._errors import SummaryError
 from loom.memory._summary.backlog import Backlog
 from loom.memory._summary.summary import DEFAULT_PROMPT, Summary
 from loom.memory._summary.triggers import Keep, Threshold, Trigger, TriggerContext
-from loom.message import Message, TokenCounter, ToolSpec, count_tokens, repair
+from loom.message import Assistant, Message, TokenCounter, ToolSpec, count_tokens, repair
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
 from loom.message.history import (
     checked_messages,
@@ -29,6 +30,7 @@ _DEFAULT_CONTEXT_LIMIT = 8000
 _LEAST_ROOM = 2000  # tokens for the prompt and the transcript, however small Memory's budget is
 _LEAST_PROGRESS = 0.2  # the share of its tokens that a summary has to free
 _WINDOW_ALLOWANCE = 1.25  # of the budget: a full window, and then the prompt and the earlier notes
+_RELEASE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{3,})$")  # what providers add to a model's name
 
 
 @frozen(kw_only=True)
@@ -106,6 +108,8 @@ class Summarizer:
     config: SummarizerConfig
     # Set only while the limit follows Memory's budget: the counter which that budget is in.
     _budget_counter: TokenCounter | None = field(default=None, kw_only=True, repr=False)
+    # What the model's replies have called it, by its name. The copies from `within` share this.
+    _aliases: dict[str, str] = field(factory=dict, kw_only=True, repr=False, eq=False)
 
     @property
     def context_limit(self) -> int:
@@ -229,6 +233,14 @@ class Summarizer:
                     f"pins and kept messages take {least}. Raise the trigger, or keep less."
                 )
 
+    def _is_another_model(self, window: Sequence[Message]) -> bool:
+        """Whether the newest reply in `window` names another model, whose cache is of no use."""
+        theirs = next((m.model for m in reversed(window) if isinstance(m, Assistant)), None)
+        ours = _name_of(self.model)
+        if not theirs or not ours or theirs == self._aliases.get(ours):
+            return False
+        return _bare(ours) not in (_bare(theirs), _RELEASE.sub("", _bare(theirs)))
+
     def _request_limit(self, previous: Summary | None) -> int:
         """The most tokens in a request that holds `previous` and a transcript."""
         if self._budget_counter is not None:  # A budget is for the request alone.
@@ -264,6 +276,7 @@ async def catch_up(
         limit, counter = int(limit * _WINDOW_ALLOWANCE), summarizer._budget_counter
     # A window can quote a withheld message anywhere: in its digest, its facts or a clipped copy.
     may_read_window = unread and not missed and summarizer.config.filter is None
+    may_read_window = may_read_window and not summarizer._is_another_model(window)
     try:
         done = may_read_window and await backlog.read_window(window, _specs(tools), limit, counter)
         if not done:
@@ -272,7 +285,21 @@ async def catch_up(
         raise
     except Exception as error:
         logger.warning("The summarizer failed, so this compaction goes without it: %r", error)
+    if backlog.replied_as:
+        summarizer._aliases[_name_of(summarizer.model)] = backlog.replied_as
     return backlog.summary, backlog.covered
+
+
+def _name_of(model: Model) -> str:
+    """The name of the model that is asked first, or "" if it has none."""
+    if isinstance(model, Fallback):
+        return _name_of(model.primary)
+    return str(getattr(model, "name", None) or "")
+
+
+def _bare(name: str) -> str:
+    """A model's name without its publisher, as in "openai/gpt-4o", and without "latest"."""
+    return re.sub(r"^.*/|[-:]latest$", "", name.casefold())
 
 
 def _specs(tools: Sequence[ToolSpec | Mapping[str, object]]) -> list[ToolSpec]:
