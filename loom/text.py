@@ -24,6 +24,9 @@ _RUN = re.compile(
 _UNICODE_ESCAPES = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}){0,255}")
 _LONGEST_CACHED_RUN = 40
 
+# Each search with `regex` says `concurrent=False`. It would otherwise drop the GIL and take it back
+# so often that a waiting event loop never got its turn.
+
 # Scripts that do not put spaces around words. Korean does, but joins particles to them.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
@@ -83,10 +86,10 @@ def _run_terms(run: str) -> tuple[str, ...]:
         # `\notes` is a line break and "otes" in a repr, but a folder in a Windows path.
         return _run_terms(run[2:]) + _run_terms(run[1:]) if run[2:] else ()
     if not run.isascii():
-        run = unicodedata.normalize("NFKC", _DECORATION.sub("", run))
+        run = unicodedata.normalize("NFKC", _DECORATION.sub("", run, concurrent=False))
         run = _DIGIT.sub(lambda digit: str(int(digit[0])), run)
     found: list[str] = []
-    for token in _TOKEN.finditer(run):
+    for token in _TOKEN.finditer(run, concurrent=False):
         found += _pairs(token[0]) if token["unspaced"] else _whole_and_parts(token[0])
     return tuple(found)
 
@@ -99,7 +102,7 @@ def _pairs(characters: str) -> list[str]:
     if len(characters) == 1:
         return [characters]
     pairs = [characters[start : start + 2] for start in range(len(characters) - 1)]
-    return pairs + _HAN.findall(characters)
+    return pairs + _HAN.findall(characters, concurrent=False)
 
 
 def _whole_and_parts(token: str) -> list[str]:
@@ -112,7 +115,7 @@ def _whole_and_parts(token: str) -> list[str]:
                 trimmed = (part.strip("-_.+") for part in parts)  # `a/../__b__` gives `a` and `b`.
                 inner = (term for part in trimmed if part for term in _whole_and_parts(part))
                 return [_fold(token), *inner]
-    parts = _INNER_JOINT.split(token)
+    parts = _INNER_JOINT.split(token, concurrent=False)
     if 1 < len(parts) <= _MOST_INNER_PARTS:
         return [_term(token), *(_term(part) for part in parts if len(part) > 1)]
     return [_term(token)]
@@ -132,5 +135,5 @@ def _fold(word: str) -> str:
     """`word` without case and optional marks."""
     if word.isascii():
         return word.lower()
-    bare = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFD", word)).casefold()
+    bare = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFD", word), concurrent=False).casefold()
     return unicodedata.normalize("NFC", bare).translate(_LETTER_VARIANTS)
