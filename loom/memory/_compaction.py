@@ -121,7 +121,8 @@ class Compaction:
         return DigestMaterial(
             conversation=conversation,
             previous=before.held_back or before.shown,
-            leaving=conversation.numbered(plan.leaving),
+            # A pair for each of many thousand messages would bring on a full garbage collection.
+            leaving={layout.number(p): conversation.messages[p] for p in plan.leaving}.items(),
             staying=[
                 (layout.number(p), clipped.get(p, conversation.messages[p])) for p in plan.staying
             ],

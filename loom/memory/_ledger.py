@@ -15,6 +15,9 @@ from loom.message.history import is_request, take_call, unknown_outcome
 Tools: TypeAlias = Sequence[ToolSpec | Mapping[str, object]]
 """Tools as `ToolSpec`s, or as OpenAI's dicts."""
 
+OUTDATED = " [may be outdated]"
+"""The mark of a result that a later change may have overtaken."""
+
 _canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
 
 
@@ -180,7 +183,7 @@ class Ledger:
             if entry.earlier:
                 line += f" [earlier: {' | '.join(map(_outcome, reversed(entry.earlier)))}]"
             if entry.outdated:
-                line += " [may be outdated]"
+                line += OUTDATED
             # A tool's output must not be able to start a line of its own.
             lines.append("\\n".join(line.splitlines()))
         return "\n".join(lines)

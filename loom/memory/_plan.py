@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen
 
-from loom.memory._digest.records import names_a_file, split_json
+from loom.memory._digest.records import is_data, names_a_file, split_result
 from loom.memory._files.withholding import without_withheld
 from loom.memory._layout import Layout
 from loom.memory._ledger import paired, reference
@@ -162,14 +162,17 @@ class Planner:
                 return
 
     def _opening_of_turn(self, exchanges: Sequence[range]) -> Iterable[range]:
-        """The messages that came with the request, and the reply that they answer."""
+        """The messages that came with the request, and the replies that they answer."""
+        has_reply = False
         for request in self._request(exchanges):
             for exchange in reversed(exchanges[: exchanges.index(request)]):
                 if len(exchange) > 1 or isinstance(self.log[exchange.start], ToolResult):
                     return
-                yield exchange
-                if isinstance(self.log[exchange.start], Assistant):
+                is_reply = isinstance(self.log[exchange.start], Assistant)
+                if has_reply and not is_reply:
                     return
+                has_reply = is_reply
+                yield exchange
 
     def _fitted(self, exchanges: list[range], room: int) -> tuple[set[range], dict[int, Message]]:
         """These exchanges within their share of the room, and the clips that this takes.
@@ -222,8 +225,8 @@ def _positions(exchanges: Iterable[range]) -> list[int]:
 
 
 def _as_records(result: Message) -> Message:
-    """A JSON result with one record on each line. That is smaller, and is clipped between them."""
-    records = (
-        split_json(result.text) if len(result.content) == 1 and len(result.text) > 600 else None
-    )
-    return evolve(result, content="\n".join(r.text for r in records)) if records else result
+    """A result that holds data, with a record on each line. That is smaller, and clips cleanly."""
+    text = result.text
+    if len(result.content) > 1 or len(text) <= 600 or not is_data(text):
+        return result
+    return evolve(result, content="\n".join(piece.text for piece in split_result(text)))

@@ -217,7 +217,7 @@ async def test_uniform_records_are_a_table_whose_numbers_keep_their_spelling():
     history = [TASK, *call("product", f'{{"name": "Keyboard", "variants": {{{rows}}}}}')]
     text = digest(await Memory(2000).fit(Conversation([*history, Assistant("Seen."), *rounds(1)])))
     assert "m2 product() = name: Keyboard\n> variants (item_id|options.size|price):" in text
-    assert "\n> 7706410200|full|269.10\n" in text and re.search(r"… \(\+\d+ more\)", text)
+    assert "\n> 7706410200|full|269.10\n" in text and re.search(r"… \(\+\d+ more", text)
 
 
 async def test_the_record_that_the_talk_is_about_is_preferred():
@@ -264,7 +264,25 @@ async def test_half_a_surrogate_pair_stays_an_escape():
 # At this size, a quadratic step would run into the suite's timeout.
 @pytest.mark.parametrize(
     "run",
-    ["-", "_", "a:", ".", "/", "订单。", "'a' ", "1,234", " ", "|---", "[", "\\", "a.b", "\\n"],
+    [
+        *[
+            "-",
+            "_",
+            "a:",
+            ".",
+            "/",
+            "订单。",
+            "'a' ",
+            "1,234",
+            " ",
+            "|---",
+            "[",
+            "\\",
+            "a.b",
+            "\\n",
+        ],
+        *["```\n", "='\\n", "\\u005c", "{'a': ", '"\\\n'],
+    ],
 )
 async def test_a_long_run_of_one_thing_is_compacted(run):
     text = f"doc\n{run * (300_000 // len(run))}\n(1 row)"
@@ -343,7 +361,9 @@ def test_every_quoted_piece_is_whole_in_the_message_that_it_is_credited_to(parts
                 label, pieces = truth[number]
                 for piece in sorted(pieces, key=len, reverse=True):
                     rest = rest.replace(piece, "")
-                marks = r"\s|…|\(\+\d+ more\)|\((id\|state|not shown)\):?|\[may be outdated\]"
+                marks = (
+                    r"\s|…|\(\+\d+ more[ ,a-z]*\)|\((id\|state|not shown)\):?|\[may be outdated\]"
+                )
                 assert shown_label == label and not re.sub(marks, "", rest)
 
     anyio.run(check)

@@ -104,16 +104,14 @@ async def test_a_turn_costs_the_same_however_long_the_history(turn):
 
 
 @pytest.mark.parametrize(
-    ("corpus", "budget", "most_billed", "most_unusable"),
-    [("support", 4000, 1.15, 1 / 6), ("tools", 8000, 1.1, 1 / 3), ("coding", 16_000, 1.0, 1 / 5)],
+    ("corpus", "budget", "most_billed"),
+    [("support", 4000, 1.15), ("tools", 8000, 1.1), ("coding", 16_000, 1.0)],
 )
-def test_recorded_runs_lose_far_less_than_a_trim_to_half(
-    vocabulary, corpus, budget, most_billed, most_unusable
-):
+def test_recorded_runs_lose_far_less_than_a_trim_to_half(vocabulary, corpus, budget, most_billed):
     require((SHARED / "corpus").is_dir(), "../shared/corpus is absent")
     result = compare(corpus, read_recordings(corpus), budget)
     assert result.memory.billed <= most_billed * result.baseline.billed
-    assert result.memory.unusable <= most_unusable * result.baseline.unusable
+    assert result.memory.unusable <= result.baseline.unusable / 6
     assert not broken_promises(result.memory)
 
 

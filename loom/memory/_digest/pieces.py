@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 from sentencex import segment  # type: ignore[import-untyped]
 
+from loom.memory._digest.literals import unescaped, with_strings_joined
 from loom.message.counting import estimate_tokens
 
 SHORT = 300
@@ -16,8 +17,6 @@ _LONGEST_RECORD = 900  # characters, in a line with all that is indented under i
 _SPLITTER_READS = 1500
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LETTER = re.compile(r"[^\W\d_]")
-# A repr or a JSON string holds its line breaks as escapes, however many times it was escaped.
-_ESCAPED_BREAK = re.compile(r"(?<!\\)\\++n")
 _LEAST_ESCAPED_BREAKS = 4
 _UNFINISHED_PROSE = re.compile(r"(?:(?: [^\W\d_]++,?){3}|[\u0e00-\u0e7f\u3040-\u9fff，、]{4})$")
 _PROSE_GOING_ON = re.compile(
@@ -26,6 +25,11 @@ _PROSE_GOING_ON = re.compile(
 _FINISHED = re.compile(r"""[.!?:;。！？：؟।]["')”」*]*$""")
 _FIELD = re.compile(r"[\w -]{1,30}: ")
 _LISTED = re.compile(r"\s*+(?:[-*•+] |\d++[.)] |\|)")
+_HEADING = re.compile(r"(#{1,6}) ")
+# Stops that end no sentence: those of "3. Mai", "z. B.", "Nr. 5" and "../src".
+_FALSE_END = re.compile(
+    r"(?:(?<!\S)(?:\d\d?|[^\W\d_])\. |(?<!\w)[^\W\d_]{2,3}\. (?=\d)|[.!?](?=[!-~]))"
+)
 _CLOSING_TAG = re.compile(r"</\w+>$")
 _BETWEEN_RECORDS = re.compile(r"(?<=[})]), (?=[{(])")
 
@@ -51,18 +55,21 @@ def split_text(text: str, *, longest: int = SHORT, is_prose: bool = False) -> li
     """`text` as pieces. A line is split into sentences only if it is over `longest` characters.
 
     The lines of one record are one piece. The parent of a piece is the line that it is indented
-    under, or else what introduces it: the sentence before a list, or the header of a table.
+    under, or else what introduces it: the sentence before a list or a block of code, the header of
+    a table, or the heading of its section.
     `is_prose` says that a person wrote the text, so that any unfinished line goes on in the next.
     """
     lines = list(_lines(text, is_prose))
     indents = [len(line) - len(line.lstrip()) for line in lines]
     pieces: list[Piece] = []
     above: list[_Line] = []  # the line that is open at each indent
+    outline = _Outline()
     start = 0
     while start < len(lines):
         end = _end_of_block(lines, indents, start)
         is_row = start > 0 and _is_same_row(lines[start - 1], lines[start])
         parent = _parent(above, lines[start], indents[start])
+        parent = outline.place(lines[start], len(pieces), parent)
         block = "\n".join(line[indents[start] :] for line in lines[start:end])
         separator = "\n"
         for sentence in sentences(block) if end == start + 1 and len(block) > longest else [block]:
@@ -71,6 +78,41 @@ def split_text(text: str, *, longest: int = SHORT, is_prose: bool = False) -> li
         above.append(_Line(block, indents[start], len(pieces) - 1, parent, is_row))
         start = end
     return pieces
+
+
+@define
+class _Outline:
+    """The Markdown sections, and the block of code, that are open at some line of a text.
+
+    Attributes:
+        headings: The index of the piece that heads each section, by its level.
+        fence: The index of the piece that opened the block of code.
+        closed_at: The index of the piece that closed the last block, which introduces nothing.
+    """
+
+    headings: dict[int, int] = Factory(dict)
+    fence: int | None = None
+    closed_at: int | None = None
+
+    def place(self, line: str, index: int, parent: int | None) -> int | None:
+        """The parent of `line`, which starts piece `index` and would otherwise have `parent`."""
+        if line.startswith("```") and line.count("```") == 1:
+            if self.fence is not None:
+                parent, self.fence, self.closed_at = self.fence, None, index
+                return parent
+            self.fence = index
+            if index - 1 not in (-1, self.closed_at):
+                return index - 1
+            return max(self.headings.values(), default=None)
+        if self.fence is None and (marks := _HEADING.match(line)):
+            level = len(marks[1])
+            self.headings = {n: piece for n, piece in self.headings.items() if n < level}
+            section = max(self.headings.values(), default=None)
+            self.headings[level] = index
+            return section
+        # The nearest one leads on to the others.
+        nearest = (*self.headings.values(), self.fence, parent)
+        return max((piece for piece in nearest if piece is not None), default=None)
 
 
 @frozen
@@ -116,7 +158,9 @@ def sentences(text: str) -> Iterator[str]:
     start = 0
     for end in _sentence_ends(text):
         # The number of a list item belongs to the sentence after it.
-        if end - start > 8 or _LETTER.search(text, start, end):
+        is_number = end - start <= 8 and not _LETTER.search(text, start, end)
+        false_ends = _FALSE_END.finditer(text, max(end - 6, 0), end + 1)
+        if not is_number and all(found.end() != end for found in false_ends):
             yield text[start:end]
             start = end
     if text[start:].strip():
@@ -141,20 +185,28 @@ def _sentence_ends(text: str) -> Iterator[int]:
 def _lines(text: str, is_prose: bool) -> Iterator[str]:
     """The lines that are not blank. Lines of wrapped prose are given together, as one."""
     wrapped: list[str] = []
-    for line in text.splitlines():
-        parts = [line]
-        if len(line) > SHORT:
-            parts = _ESCAPED_BREAK.split(line)
-            if len(parts) <= _LEAST_ESCAPED_BREAKS:
-                parts = _BETWEEN_RECORDS.split(line)
-        for part in map(str.rstrip, parts):
-            if wrapped and not (part and _is_wrapped(wrapped[-1], part, is_prose)):
-                yield "\n".join(wrapped)
-                wrapped = []
-            if part:
-                wrapped.append(part)
+    for line in map(str.rstrip, _short_lines(text)):
+        if wrapped and not (line and _is_wrapped(wrapped[-1], line, is_prose)):
+            yield "\n".join(wrapped)
+            wrapped = []
+        if line:
+            wrapped.append(line)
     if wrapped:
         yield "\n".join(wrapped)
+
+
+def _short_lines(text: str, indent: str = "") -> Iterator[str]:
+    """The lines of `text`. A long one is broken at its escaped line breaks, or between records."""
+    for line in with_strings_joined(text).splitlines():
+        if len(line) <= SHORT:
+            yield indent + line
+        elif line.count("\\n") >= _LEAST_ESCAPED_BREAKS:
+            # What a string held goes under the line that opened it.
+            first, _, rest = unescaped(line).partition("\n")
+            yield from _short_lines(first, indent)
+            yield from _short_lines(rest, indent + " " * (2 + len(line) - len(line.lstrip())))
+        else:
+            yield from (indent + part for part in _BETWEEN_RECORDS.split(line))
 
 
 def _is_wrapped(line: str, following: str, is_prose: bool) -> bool:
@@ -199,6 +251,11 @@ def _end_of_record(lines: list[str], indents: list[int], start: int) -> int | No
         if (size := size + len(line) + 1) > _LONGEST_RECORD:
             return None
     return len(lines)
+
+
+def has_list(text: str) -> bool:
+    """Whether `text` lists three things or more, as the steps of a plan do."""
+    return sum(bool(_LISTED.match(line)) for line in text.splitlines()) >= 3
 
 
 def opening_of(text: str, tokens: int) -> str:

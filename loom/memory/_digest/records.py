@@ -1,4 +1,4 @@
-"""JSON results: showing them without spaces, and splitting them into records and tables."""
+"""Results that hold data: showing them without spaces, and splitting them into records."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from attrs import evolve
 
+from loom.memory._digest.literals import python_as_json, unwrapped
 from loom.memory._digest.pieces import SHORT, Piece, split_text
 from loom.message import ToolCall
 
@@ -20,6 +21,7 @@ _FILE_ARGUMENT = re.compile(r"path|file(?<!profile)", re.IGNORECASE)
 _FILE_NAME = re.compile(
     r"(?<!\S)(?:[.~]*/\w|(?:[\w~.:-]++[/\\])*+[\w-]*+(?:\.[A-Za-z]\w*+)++(?![@\w]))"
 )
+_PYTHON_DATA = re.compile(r"[\s\[{]++'")
 _NEEDS_QUOTES = re.compile(r'[|"\x00-\x1f\x85\u2028\u2029\ud800-\udfff]|, \w+: |^$')
 _SHORT_NESTED = 120  # characters; a nested list or object up to this size is a field like any other
 _SHORT_RECORD = 450  # characters; the lists of records in a longer object are tables under it
@@ -52,17 +54,27 @@ def names_a_file(call: ToolCall) -> bool:
     return False
 
 
-def split_json(text: str) -> list[Piece] | None:
-    """A JSON object or array as records and tables, or None if `text` is not one.
+def split_result(text: str) -> list[Piece]:
+    """Any result as pieces: records and tables where it holds data, and otherwise its lines.
 
     A record keeps all of its short fields. Its long ones follow it, with it as their parent.
     """
-    value = _parse(text)
-    if value is None:
-        return None
     pieces: list[Piece] = []
-    _add_value(pieces, "", value, None)
+    try:
+        _add_text(pieces, text, None)
+    except RecursionError:  # JSON within JSON, hundreds of times over
+        return split_text(text)
     return pieces
+
+
+def is_data(text: str) -> bool:
+    """Whether `text` is a JSON object or array, or a repr, rather than lines to be read."""
+    return _parse_data(text) is not None or unwrapped(text) is not None
+
+
+def _parse_data(text: str) -> _Value:
+    is_repr = _PYTHON_DATA.match(text)
+    return _parse(python_as_json(text) if is_repr else text)
 
 
 def _parse(text: str) -> _Value:
@@ -89,13 +101,23 @@ def _add(pieces: list[Piece], text: str, parent: int | None, *, is_row: bool = F
     return len(pieces) - 1
 
 
+def _add_text(pieces: list[Piece], text: str, parent: int | None) -> None:
+    if (value := _parse_data(text)) is not None:
+        _add_value(pieces, "", value, parent)
+    elif len(text) > SHORT and (parts := unwrapped(text)):
+        wrapper, inner = parts
+        _add_text(pieces, inner, _add(pieces, wrapper, parent))
+    else:
+        first = len(pieces)
+        for piece in split_text(text):
+            above = parent if piece.parent is None else first + piece.parent
+            pieces.append(Piece(piece.text, above, piece.separator))
+
+
 def _add_value(pieces: list[Piece], name: str, value: _Value, parent: int | None) -> None:
     label = f"{name}: " if name else ""
     if isinstance(value, str):
-        heading, first = _add(pieces, label.strip(), parent) if name else parent, len(pieces)
-        for piece in split_text(value):
-            above = heading if piece.parent is None else first + piece.parent
-            pieces.append(evolve(piece, parent=above))
+        _add_text(pieces, value, _add(pieces, label.strip(), parent) if name else parent)
     elif groups := _rows(value):
         _add_table(pieces, name, groups, parent)
     elif isinstance(value, dict) and value and not _is_lookup_table(value):
@@ -141,11 +163,12 @@ def _add_table(
     if heading:
         parent = _add(pieces, heading[0], parent, is_row=True)
     for line, group in zip(lines, split, strict=True):
-        index = _add(pieces, line, parent, is_row=True)
+        index = _add(pieces, line, parent)
         for _, long in group:
             for key, field in long.items():
                 _add_value(pieces, key, field, index)
-        pieces[index:] = [evolve(piece, is_row=True) for piece in pieces[index:]]
+        if len(lines) > 1:
+            pieces[index:] = [evolve(piece, is_row=True) for piece in pieces[index:]]
 
 
 def _rows(value: _Value) -> list[list[_Record]] | None:

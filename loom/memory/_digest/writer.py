@@ -1,33 +1,33 @@
 """The digest: a bounded record, in whole pieces, of what has left the window."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from typing import Protocol
 
 from anyio import to_thread
 from attrs import frozen
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest.quotes import Kind, Numbered, Quote, quotes_of, unquoted
-from loom.memory._digest.selection import Selection, select
-from loom.memory._ledger import Tools, call_text, changing_tools, reference
-from loom.message import TokenCounter, ToolCall, ToolSpec, User
-from loom.message.clip import full_text
+from loom.memory._digest.candidates import gather
+from loom.memory._digest.precedence import select
+from loom.memory._digest.selection import Selection
+from loom.memory._digest.sources import Numbered
+from loom.memory._digest.worth import Focus
+from loom.memory._ledger import Tools, reference
+from loom.message import TokenCounter, ToolSpec, User
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
-from loom.message.history import exchange_start, unit_end
 
 _SAID = "Said earlier:"
 _NAMES = "Other paths and names seen:"
 _CALLS = "Tool calls already made:"
 _HEADINGS = 40  # tokens
-_ENTRY = re.compile(r"^m(\d+) ([a-z ,]+:|[^\n]*?\) =) (.*(?:\n> .*)*)", re.MULTILINE)
 
+# A digest is paid for on each request until the next compaction, so it leaves some room unused.
+_USUAL_SHARE = 0.45
 # A smaller digest is of little use, so up to this many tokens it takes all of its room.
-_USEFUL_SIZE = 1350
+_USEFUL_SIZE = 1250
 # How far back pieces are weighed: so many characters for each token of the digest, up to a limit.
 _READ_PER_TOKEN = 100
-_MOST_READ = 400_000
+_MOST_READ = 300_000
 
 
 @frozen(kw_only=True)
@@ -45,8 +45,8 @@ class DigestMaterial:
 
     conversation: Conversation
     previous: str
-    leaving: Sequence[Numbered]
-    staying: Sequence[Numbered]
+    leaving: Collection[Numbered]
+    staying: Collection[Numbered]
     tools: Tools
     tokens: int
     token_counter: TokenCounter
@@ -80,26 +80,28 @@ def text_room(tokens: int, counter: TokenCounter) -> tuple[int, TokenCounter]:
 def write_sections(material: DigestMaterial, *, every_call: bool = False) -> tuple[str, str]:
     """The digest in two parts: what was said, and the calls. Either may be empty.
 
-    A digest is paid for on each request until the next compaction, so it usually takes half of its
-    room. One that is written for `every_call` takes all, and has little time to look back.
+    One that is written for `every_call` takes all of its room, and has little time to look back.
     """
-    usual = max(material.tokens / (1 if every_call else 2), min(material.tokens, _USEFUL_SIZE))
+    usual = max(
+        material.tokens * (1 if every_call else _USUAL_SHARE), min(material.tokens, _USEFUL_SIZE)
+    )
     per_token = _READ_PER_TOKEN // 10 if every_call else _READ_PER_TOKEN
     reach = int(min(per_token * max(usual, _USEFUL_SIZE), _MOST_READ))
-    entries = list(_ENTRY.finditer(material.previous))
-    quotes = _candidates(material, entries, reach)
+    conversation, tools = material.conversation, material.tools
+    candidates = gather(
+        conversation, material.previous, material.leaving, material.staying, tools, reach
+    )
     # Pieces are sized by estimate, so the room is converted to that.
-    sample = User("\n".join(f"{quote.label} {quote.text[:200]}" for quote in quotes[-30:]))
+    sample = User(
+        "\n".join(f"{quote.label} {quote.text[:200]}" for quote in candidates.hidden[-30:])
+    )
     scale = (estimate_tokens(sample.text) + 3) / max(material.token_counter(sample), 1)
     selection = select(
-        quotes,
-        _recent(quotes, {int(entry[1]) for entry in entries}, reach),
-        [message for _, message in material.staying],
+        candidates,
+        Focus.of(conversation.messages),
         usual=usual * scale - _HEADINGS,
         room=material.tokens * scale - _HEADINGS,
-        reads_are_known=any(
-            isinstance(t, ToolSpec) and not t.changes_things for t in material.tools
-        ),
+        reads_are_known=any(isinstance(t, ToolSpec) and not t.changes_things for t in tools),
     )
     while True:
         sections = _render(selection, material)
@@ -109,85 +111,6 @@ def write_sections(material: DigestMaterial, *, every_call: bool = False) -> tup
         if not (selection.chosen or selection.names):
             return "", ""
         selection.give_back(excess * scale)
-
-
-def _candidates(
-    material: DigestMaterial, entries: Sequence[re.Match[str]], reach: int
-) -> list[Quote]:
-    """Quotes of what is leaving, of what left within `reach`, and of the last digest's entries.
-
-    Reading the originals again lets a record return when the talk comes back to it.
-    """
-    conversation = material.conversation
-    log, layout = conversation.messages, conversation.view.layout
-    start = layout.cut
-    while start > layout.first(log) and reach > 0:
-        start -= 1
-        reach -= _size(full_text(log[start]))
-    positions = set(range(exchange_start(log, start), layout.cut)) if start < layout.cut else set()
-
-    forgotten = []
-    for entry in entries:
-        number, label, text = int(entry[1]), entry[2], unquoted(entry[3])
-        position = layout.position(number)
-        if position is None:
-            forgotten.append(_copied(number, label, text, material.tools))
-        elif position < len(log):
-            # The whole exchange is read, or its other calls would seem to have had no result.
-            first = exchange_start(log, position)
-            positions.update(range(first, unit_end(log, first)))
-
-    staying = dict(material.staying)
-    messages = dict(conversation.numbered(positions)) | dict(material.leaving) | staying
-    quotes = _collapse_repeats(quotes_of(sorted(messages.items()), material.tools))
-    quotes = [quote for quote in quotes if quote.number not in staying]
-    return sorted([*forgotten, *quotes], key=lambda quote: quote.number)
-
-
-def _copied(number: int, label: str, text: str, tools: Tools) -> Quote:
-    """A quote of an entry in the last digest, whose original has been forgotten."""
-    if not label.endswith("="):
-        kind = Kind.USER if label in ("user:", "system:") else Kind.OTHER
-        return Quote(number, kind, label, text, is_copy=True)
-    call = ToolCall("", label.partition("(")[0])
-    kind = Kind.CHANGE if changing_tools(tools)(call.name) else Kind.READ
-    return Quote(number, kind, label, text, call, is_copy=True)
-
-
-def _recent(quotes: Sequence[Quote], cited: set[int], reach: int) -> list[Quote]:
-    """The quotes within `reach` and those of the last digest, so that the work is bounded."""
-    recent, unread = [], reach
-    for quote in reversed(quotes):
-        if unread > 0 or quote.number in cited:
-            recent.append(quote)
-            unread -= min(_size(quote.text), reach // 4)  # One huge result hides no others.
-    return recent[::-1]
-
-
-def _size(text: str) -> int:
-    """The characters of a text, and some for its label."""
-    return len(text) + 40
-
-
-def _collapse_repeats(quotes: Iterable[Quote]) -> list[Quote]:
-    """Keep the newest of each repeated call. A change with another result is another fact."""
-    newest: dict[object, Quote] = {}
-    counts = Counter[object]()
-    last_change = -1
-    for quote in quotes:
-        key: object = quote
-        if quote.call:
-            key = call_text(quote.call), quote.text if quote.kind is Kind.CHANGE else None
-        newest[key] = quote
-        counts[key] += 1
-        if quote.kind is Kind.CHANGE:
-            last_change = quote.number
-    for key, quote in newest.items():
-        if counts[key] > 1:
-            quote.notes += f" [{counts[key]} calls]"
-        if quote.kind is Kind.READ and quote.number < last_change:
-            quote.notes += " [may be outdated]"
-    return list(newest.values())
 
 
 def _render(selection: Selection, material: DigestMaterial) -> tuple[str, str]:

@@ -1,15 +1,19 @@
 """Quoting, just before a new request, the earlier messages that it asks about."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from loom.memory._conversation import Conversation
 from loom.memory._digest.pieces import sentences
-from loom.memory._digest.quotes import Quote, best_pieces, identifiers, quoted, quotes_of
-from loom.memory._ledger import reference
+from loom.memory._digest.quotes import Quote, best_pieces, quoted
+from loom.memory._digest.sources import quotes_of
+from loom.memory._digest.worth import relevances
 from loom.memory._search.words import Match
 from loom.message import Assistant, Message, ToolResult
+from loom.message.clip import full_text
 from loom.message.counting import estimate_tokens
 from loom.message.history import exchange_start, is_request
+from loom.text import terms
 
 MATCHES_WANTED = 30
 
@@ -29,10 +33,16 @@ _CLOSE = 0.25
 _CLOSENESS_LEAD = 1.6
 _CLOSENESS_LEAD_FOR_A_QUESTION = 1.1
 _LONGEST_QUOTE = 200  # tokens
+_CHARACTERS_PER_TOKEN = 5  # at most, in usual text
 _CORRECTION_REACH = 12  # messages
-_MOST_LOOKUPS = 2
-_LONGEST_LOOKUP = 1500  # characters
+_RELEVANT = 0.7  # A record must match about as well as by one word that no other record has.
+_NEAR_THE_BEST = 0.75
+_FOR_RECORDS = 300  # tokens
+_LONGEST_RESULT = 20_000  # characters; splitting longer ones for every request would be slow
 _QUESTION_MARKS = ("?", "？", "؟")
+
+_Lines: TypeAlias = dict[str, int]
+"""Quotes as they are shown, best first, each with the position of its message."""
 
 
 def new_request(conversation: Conversation) -> int | None:
@@ -50,17 +60,58 @@ def new_request(conversation: Conversation) -> int | None:
 def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]) -> bool:
     """A quick test that rules out most of the requests for which `quotation` would be empty."""
     log, whole = conversation.messages, _shown_whole(conversation)
-    query = log[request].text
-    others = _without_repeats(log, query, matches)
-    has_hidden_result = any(
-        match.position not in whole and isinstance(log[match.position], ToolResult)
-        for match in others
-    )
-    return bool(has_hidden_result and identifiers(query)) or _stands_out(
-        query,
-        [match for match in others if match.position not in whole],
-        [match for match in others if match.position in whole],
-    )
+    hidden = (match.position for match in matches if match.position not in whole)
+    has_hidden_result = any(isinstance(log[position], ToolResult) for position in hidden)
+    return has_hidden_result or _may_stand_out(log, log[request].text, matches, whole)
+
+
+def quotation(
+    conversation: Conversation, request: int, matches: Sequence[Match], tokens: int
+) -> str:
+    """The matches that are out of sight, quoted in about `tokens`.
+
+    One of them must be strong, and clearly stronger than all that the window shows. Failing that,
+    only the records that the request names are quoted.
+    """
+    query = conversation.messages[request].text
+    lines = _strong_matches(conversation, query, matches, tokens)
+    lines = lines or _named_records(conversation, query, matches)
+    tokens -= estimate_tokens(_HEADING)
+    chosen = []
+    for line in lines:
+        if (tokens := tokens - estimate_tokens(line) - 1) < 0:
+            break
+        chosen.append(line)
+    chosen.sort(key=lines.__getitem__)
+    return "\n".join([_HEADING, *chosen]) if chosen else ""
+
+
+def _strong_matches(
+    conversation: Conversation, query: str, matches: Sequence[Match], tokens: int
+) -> _Lines:
+    """The parts of the matches that the window lacks, if one of them stands out."""
+    log, layout = conversation.messages, conversation.view.layout
+    whole = _shown_whole(conversation)
+    if not _may_stand_out(log, query, matches, whole):
+        return {}
+    already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
+    lines: _Lines = {}
+    shown: list[Match] = []
+    leading: list[Match] = []
+    for match in _possible_answers(log, query, matches):
+        if match.position in whole:
+            shown.append(match)
+        elif sum(map(len, lines)) < _CHARACTERS_PER_TOKEN * tokens:
+            # A match by meaning may share no word with the query.
+            wanted = f"{query}\n{match.passage}"
+            new = _new_lines(conversation, match.position, wanted, already, tokens // 2)
+            lines |= new
+            if not new:
+                shown.append(match)
+            elif len(lines) <= _LEADING:
+                leading.append(match)
+                lines |= _next_remark(conversation, match.position, whole, already)
+    return lines if _stands_out(query, leading, shown) else {}
 
 
 def _shown_whole(conversation: Conversation) -> set[int]:
@@ -69,9 +120,28 @@ def _shown_whole(conversation: Conversation) -> set[int]:
     return {*layout.positions(conversation.messages)}.difference(dict(layout.clipped))
 
 
-def _without_repeats(log: Sequence[Message], query: str, matches: Sequence[Match]) -> list[Match]:
-    """Leave out repeats of the request: an earlier "Yes, go on" says nothing about this one."""
-    return [match for match in matches if log[match.position].text != query]
+def _possible_answers(log: Sequence[Message], query: str, matches: Sequence[Match]) -> list[Match]:
+    """Leave out the user's earlier questions, and repeats of a request such as "Yes, go on"."""
+
+    def only_asks(message: Message) -> bool:
+        text = message.text.strip()
+        is_question = len(text) <= _BRIEF and text.endswith(_QUESTION_MARKS)
+        return is_question and is_request(message) and len([*sentences(text)]) == 1
+
+    return [
+        match
+        for match in matches
+        if log[match.position].text != query and not only_asks(log[match.position])
+    ]
+
+
+def _may_stand_out(
+    log: Sequence[Message], query: str, matches: Sequence[Match], whole: set[int]
+) -> bool:
+    """`_stands_out`, before looking at what the digest shows of each match."""
+    answers = _possible_answers(log, query, matches)
+    hidden = [match for match in answers if match.position not in whole]
+    return _stands_out(query, hidden, [match for match in answers if match.position in whole])
 
 
 def _stands_out(query: str, hidden: Sequence[Match], shown: Sequence[Match]) -> bool:
@@ -87,77 +157,46 @@ def _stands_out(query: str, hidden: Sequence[Match], shown: Sequence[Match]) -> 
     return any(match.strength >= strong or match.closeness >= close for match in hidden)
 
 
-def quotation(
-    conversation: Conversation, request: int, matches: Sequence[Match], tokens: int
-) -> str:
-    """The matches that are out of sight, quoted in about `tokens`.
-
-    One of them must be strong, and clearly stronger than all that the window shows. Failing that,
-    only the results of calls that looked up an identifier in the request are quoted.
-    """
-    log, layout = conversation.messages, conversation.view.layout
-    query = log[request].text
-    whole = _shown_whole(conversation)
-    already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
-    shown: list[Match] = []
-    hidden: list[tuple[Match, str]] = []
-    for match in _without_repeats(log, query, matches):
-        lines = []
-        wanted = f"{query}\n{match.passage}"  # A match by meaning may share no word with the query.
-        if match.position not in whole:
-            lines = list(_new_lines(conversation, match.position, wanted, already, tokens // 2))
-        hidden += [(match, line) for line in lines]
-        if lines and len(hidden) <= _LEADING:
-            hidden += _next_remark(conversation, match, whole, already)
-        if not lines:
-            shown.append(match)
-
-    if not _stands_out(query, [match for match, _ in hidden[:_LEADING]], shown):
-        hidden = _lookups(
-            conversation, query, [m for m in matches if m.position not in whole], already
-        )
-    tokens -= estimate_tokens(_HEADING)
-    chosen = []
-    for match, line in {line: (match, line) for match, line in hidden}.values():
-        if (cost := estimate_tokens(line) + 1) > tokens:
-            break
-        chosen.append((match.position, line))
-        tokens -= cost
-    chosen.sort(key=lambda entry: entry[0])
-    return "\n".join([_HEADING, *(line for _, line in chosen)]) if chosen else ""
-
-
-def _next_remark(
-    conversation: Conversation, match: Match, whole: set[int], already: str
-) -> list[tuple[Match, str]]:
+def _next_remark(conversation: Conversation, remark: int, whole: set[int], already: str) -> _Lines:
     """What the user said next after a remark of theirs, since it may be a correction."""
     log = conversation.messages
-    later = range(match.position + 1, min(match.position + _CORRECTION_REACH, len(log)))
+    later = range(remark + 1, min(remark + _CORRECTION_REACH, len(log)))
     position = next((position for position in later if is_request(log[position])), None)
-    if position is None or position in whole or not is_request(log[match.position]):
-        return []
-    lines = _new_lines(conversation, position, "", already, _LONGEST_QUOTE // 2)
-    return [(Match(position, 0.0), line) for line in lines]
+    if position is None or position in whole or not is_request(log[remark]):
+        return {}
+    return _new_lines(conversation, position, "", already, _LONGEST_QUOTE // 2)
 
 
-def _lookups(
-    conversation: Conversation, query: str, matches: Sequence[Match], already: str
-) -> list[tuple[Match, str]]:
-    """The short results of calls that took an identifier in `query`, unless `already` has them."""
-    log, named, found = conversation.messages, set(identifiers(query)), []
-    for match in matches if named else ():
-        if isinstance(log[match.position], ToolResult):
-            found += [
-                (match, quote)
-                for quote in _quotes_at(conversation, match.position)
-                if quote.call and named.intersection(identifiers(quote.label))
-            ]
-    # An identifier that many calls took, such as the user's own, singles out none of them.
-    return [
-        (match, quote.render(range(len(quote.pieces))))
-        for match, quote in (found if len(found) <= _MOST_LOOKUPS else ())
-        if len(quote.text) <= _LONGEST_LOOKUP and f"\n{reference(quote.number)} " not in already
-    ]
+def _named_records(conversation: Conversation, query: str, matches: Sequence[Match]) -> _Lines:
+    """The records that match `query` best, where they hold an identifier that is out of sight.
+
+    A reply that speaks of "the blue kettle" matches as well as its record does, but lacks its id.
+    """
+    results = {
+        quote: match.position
+        for match in matches
+        if isinstance(conversation.messages[match.position], ToolResult)
+        for quote in _quotes_at(conversation, match.position)
+        if len(quote.text) <= _LONGEST_RESULT
+    }
+    scores = dict(zip(results, relevances([*results], dict.fromkeys(terms(query), 1)), strict=True))
+    least = max(_RELEVANT, _NEAR_THE_BEST * max(map(max, scores.values()), default=0))
+    named = [quote for quote in results if max(scores[quote]) >= least]
+    in_sight = "\n".join(map(full_text, conversation.window)) if named else ""
+    lines: _Lines = {}
+    room = _FOR_RECORDS
+    for quote in sorted(named, key=lambda quote: -max(scores[quote])):
+        near = _NEAR_THE_BEST * max(scores[quote])
+        wanted = [
+            index
+            for index, score in enumerate(scores[quote])
+            if score >= near and any(i not in in_sight for i in quote.contents[index].identifiers)
+        ]
+        line = quote.render(quote.with_needs(wanted))
+        if wanted and (cost := estimate_tokens(line)) <= room:
+            lines[line] = results[quote]
+            room -= cost
+    return lines
 
 
 def _quotes_at(conversation: Conversation, position: int) -> Iterator[Quote]:
@@ -171,9 +210,11 @@ def _quotes_at(conversation: Conversation, position: int) -> Iterator[Quote]:
 
 def _new_lines(
     conversation: Conversation, position: int, query: str, already: str, tokens: int
-) -> Iterator[str]:
+) -> _Lines:
     """The parts of a message that match `query`, unless `already` shows them."""
+    lines = {}
     for quote in _quotes_at(conversation, position):
         chosen = best_pieces(quote, query, min(tokens, _LONGEST_QUOTE) - quote.label_tokens)
         if any(quoted(quote.pieces[index].text) not in already for index in chosen):
-            yield quote.render(chosen)
+            lines[quote.render(chosen)] = position
+    return lines

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from anyio import to_thread
 
 from loom.memory._conversation import Conversation
-from loom.memory._digest.quotes import Kind, Numbered, Quote, best_pieces
+from loom.memory._digest.quotes import Kind, Quote, best_pieces
+from loom.memory._digest.sources import Numbered
 from loom.memory._files.recalled import RecalledFiles, recalled_files
 from loom.memory._inner_calls import InnerCall
 from loom.memory._ledger import reference
