@@ -189,11 +189,8 @@ class Conversation:
         """
         redactor, log = Redactor.of(secret), self.messages
         messages = [redactor.message(message) for message in log]
-        changed = {
-            position for position, message in enumerate(log) if message is not messages[position]
-        }
-        layout = redactor.layout(self.view.layout, changed)
-        layout = following_files(layout, ((log[p], messages[p]) for p in changed))
+        changed = [pair for pair in zip(log, messages, strict=True) if pair[0] is not pair[1]]
+        layout = following_files(redactor.layout(self.view.layout, log, messages), changed)
         if not changed and layout == self.view.layout:
             return self
         view = View(evolve(layout, changed=len(log)), OUTDATED)

@@ -2,22 +2,30 @@
 
 import json
 import re
+import unicodedata
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
+from html.entities import codepoint2name
 
 from attrs import evolve, frozen
 
 from loom.codec import Json, JsonObject
 from loom.errors import ConfigError
+from loom.memory._digest.literals import unescaped
 from loom.memory._digest.quotes import quoted, unquoted
+from loom.memory._inner_calls import searched_text
 from loom.memory._layout import Layout
 from loom.message import Block, Document, Message, Native, Opaque, Text, Thinking, ToolCall
 
 MARK = "[redacted]"
 
 _JSON_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"')
-_LABEL = re.compile(r"m\d+ (?:[a-z ,]+: )?")
+_LABEL = re.compile(r"m(\d{1,12}) (?:[a-z ,]+: )?")
+_WORD = re.compile(r"\w+")
+_SPACE = r"(?:\s|\\{1,8}[nrt]|%20|\+|&nbsp;)++"
+_BREAK = r"(?:\r?\n|\\{1,8}n)?"
 
 
 @frozen
@@ -32,9 +40,9 @@ class Redactor:
             return cls(secret)
         if not isinstance(secret, str) or not secret.strip():
             raise ConfigError("redact takes the text to remove, or a compiled pattern for it.")
-        # The secret may have been wrapped differently, or escaped by a repr.
-        spelled = r"\s+".join(map(re.escape, secret.split()))
-        return cls(re.compile(f"{spelled}|{re.escape(repr(secret + chr(34))[1:-2])}"))
+        words = unicodedata.normalize("NFC", secret).split()
+        spelled = _SPACE.join("".join(map(_spellings, w)).removesuffix(_BREAK) for w in words)
+        return cls(re.compile(f"{spelled}|{re.escape(secret.strip())}"))
 
     def text(self, text: str) -> str:
         if "\\" in text:
@@ -50,12 +58,20 @@ class Redactor:
         redacted = self.text(decoded)
         return literal[0] if redacted == decoded else json.dumps(redacted)
 
-    def quotation(self, text: str) -> str:
-        """Loom's own quotations, redacted as the originals read, with their references intact."""
+    def quotation(self, text: str, layout: Layout, gone: Set[str]) -> str:
+        """Loom's own quotations, redacted as the originals read, with their references intact.
+
+        A quotation lays records out anew, so the pattern may miss in it what it found in the
+        original. The words that are `gone` from the log therefore go too.
+        """
         entries = []
         for entry in re.split(r"\n(?!> )", text):
-            label = match[0] if (match := _LABEL.match(entry)) else ""
-            entries.append(label + quoted(self.text(unquoted(entry[len(label) :]))))
+            label = _LABEL.match(entry)
+            start = label.end() if label else 0
+            body = self.text(unquoted(entry[start:]))
+            if not label or layout.position(int(label[1])) is not None:
+                body = _WORD.sub(lambda word: MARK if word[0] in gone else word[0], body)
+            entries.append(entry[:start] + quoted(body))
         return "\n".join(entries)
 
     def message(self, message: Message) -> Message:
@@ -68,8 +84,11 @@ class Redactor:
         # A message that is the same object need not be counted or stored again.
         return message if redacted == message else redacted
 
-    def layout(self, layout: Layout, changed: set[int]) -> Layout:
-        """`changed` is the positions of the messages that held the secret."""
+    def layout(self, layout: Layout, before: Sequence[Message], after: Sequence[Message]) -> Layout:
+        """The layout of a log that was `before`, and is `after` now that it is redacted."""
+        changed = {p for p, message in enumerate(before) if message is not after[p]}
+        gone = _words(before[p] for p in changed) - _words(after) if changed else set()
+        quotation = partial(self.quotation, layout=layout, gone=gone)
         summary = layout.summary and evolve(
             layout.summary,
             text=self.text(layout.summary.text),
@@ -82,10 +101,10 @@ class Redactor:
             instructions=layout.instructions and self.text(layout.instructions),
             # A clip may have cut through the secret, so the next `fit` makes it again.
             clipped=tuple((p, self.message(m)) for p, m in layout.clipped if p not in changed),
-            brought_back=tuple((p, self.quotation(text)) for p, text in layout.brought_back),
-            shown=self.quotation(layout.shown),
+            brought_back=tuple((p, quotation(text)) for p, text in layout.brought_back),
+            shown=quotation(layout.shown),
             summary_shown=layout.summary_shown and self.text(layout.summary_shown),
-            held_back=layout.held_back and self.quotation(layout.held_back),
+            held_back=layout.held_back and quotation(layout.held_back),
             summary=summary,
             digest=None,
         )
@@ -141,3 +160,24 @@ class Redactor:
             return value
         text = self.text(str(value))
         return value if text == str(value) else text
+
+
+def _spellings(character: str) -> str:
+    """A pattern for `character` as it is written in text, a repr, JSON, a URL or HTML."""
+    if character.isascii() and character.isalnum():
+        return character
+    code, decomposed = ord(character), unicodedata.normalize("NFD", character)
+    in_url = "".join(f"%{byte:02x}" for byte in character.encode("utf-8", "surrogatepass"))
+    escapes = [in_url, f"&#0*{code};", f"&#x0*{code:x};", rf"\\{{1,8}}u{code:04x}"]
+    escapes += [f"&{codepoint2name[code]};"] if code in codepoint2name else []
+    backslashes = r"\\{0,7}" if character in "\\'\"/" else ""
+    written = (
+        f"(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)}|{re.escape(decomposed)}"
+    )
+    # Scripts without spaces are wrapped between any two characters.
+    is_wide = unicodedata.east_asian_width(character) == "W"
+    return f"(?:{written}){_BREAK if is_wide else ''}"
+
+
+def _words(messages: Iterable[Message]) -> set[str]:
+    return {word for m in messages for word in _WORD.findall(unescaped(searched_text(m)))}

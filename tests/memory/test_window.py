@@ -282,9 +282,17 @@ async def test_a_counter_that_gives_every_message_one_size_still_gets_a_digest_a
             re.compile("Zoë Müller"),
             "ller",
         ),
+        (repr({"card": "4111 1111\n1111 1111"}), "4111 1111 1111 1111", "4111"),
+        ("https://x.example/u?e=ann%40example.com", "ann@example.com", "ann%40"),
+        ("<p>Ann O&#x27;Neil</p>", "Ann O'Neil", "Neil"),
+        ("Jose\u0301 Nu\u0301n\u0303ez", "José Núñez", "Jose"),
+        ("北京市朝阳区\n建国路88号", "北京市朝阳区建国路88号", "建国路"),
         ("The code is 4471.", re.compile(r"\d+"), "4471"),
     ],
-    ids=["two lines", "escaped", "encoded twice", "matches references"],
+    ids=[
+        *["two lines", "escaped", "encoded twice", "wrapped in a repr", "in a URL", "in HTML"],
+        *["decomposed", "wrapped Chinese", "matches references"],
+    ],
 )
 @pytest.mark.parametrize("forget", [False, True])
 async def test_redact_finds_a_secret_however_it_is_spelled(result, secret, part, forget):
@@ -295,6 +303,14 @@ async def test_redact_finds_a_secret_however_it_is_spelled(result, secret, part,
     later = await memory.fit(redacted.append(*chat(40)))
     assert part not in redacted.to_json() + later.to_json()
     assert f"m0 user: {rule.text}" in text_of(later.window)
+
+
+async def test_a_pattern_that_matches_json_also_redacts_the_record_in_the_digest():
+    result = json.dumps({"user": "ann", "password": "hunter2x"})
+    fitted = await Memory(1500).fit(Conversation([TASK, *exchange(1, result), *chat(40)]))
+    assert "user: ann, password: hunter2x" in text_of(fitted.window)
+    redacted = fitted.redact(re.compile(r'"password": "[^"]+"'))
+    assert "hunter2x" not in redacted.to_json() and "user: ann" in text_of(redacted.window)
 
 
 def test_redact_keeps_facts_whose_names_become_the_same():
