@@ -1,13 +1,14 @@
-"""The event loop's longest stall while it serves 100 stored threads, and one has a long history.
+"""The event loop's longest stall during long work, alone and while it serves 100 stored threads.
 
 Each of the 100 sends its agent a message every second. A stall is the longest gap between the
-ticks of a task that sleeps for a millisecond. The garbage collector runs as it normally does.
+ticks of a task that sleeps for a millisecond. Python has its default settings, but in one row.
 """
 
 import gc
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterator, Mapping
 from statistics import median
 
 import anyio
@@ -79,23 +80,42 @@ async def one_round(stalls: Stalls, db: Database, thread: str) -> None:
     state = AgentState(conversation=Conversation(chat(MESSAGES, tools=True)))
     ticket = state.conversation.messages[42].tool_calls[0].args["ticket"]
 
-    await stalls.during("Nothing else", anyio.sleep(1))
-    await stalls.during("The first save of 50,000 messages", graph.execute(state, thread=thread))
+    await stalls.during("Serving: nothing else", anyio.sleep(1))
+    await stalls.during(
+        "Serving: the first save of 50,000 messages", graph.execute(state, thread=thread)
+    )
     del state
     db.checkpointer.cache.discard(thread)
-    loaded = (await stalls.during("Loading them", graph.load(thread))).state.conversation
+    loaded = (await stalls.during("Serving: loading them", graph.load(thread))).state.conversation
     assert len(loaded.messages) == MESSAGES
 
-    found = await stalls.during("The first search of them", memory.recall(loaded, ticket))
+    found = await stalls.during("Serving: the first search of them", memory.recall(loaded, ticket))
     assert ticket in str(found[0].content)
     for budget in (8000, 1_000_000):
-        name = f"Compacting them to a budget of {budget:,} tokens"
+        name = f"Serving: compacting them to a budget of {budget:,} tokens"
         compacted = await stalls.during(name, Memory(budget).fit(loaded))
         assert len(compacted.window) < MESSAGES
     db.checkpointer.cache.discard(thread)
 
 
-async def measure(address: str) -> list[Row]:
+async def alone() -> Stalls:
+    stalls = Stalls()
+    async with anyio.create_task_group() as group:
+        group.start_soon(stalls.tick)
+        for _ in range(ROUNDS):
+            for budget in (200_000, 1_000_000):
+                conversation = Conversation(chat(budget // 40, tools=True))
+                gc.collect()
+                name = f"Alone: compacting to a budget of {budget:,} tokens"
+                fitted = await stalls.during(name, Memory(budget).fit(conversation))
+                assert fitted.view.layout.cut
+            name = f"Alone: the first search of {len(fitted.messages):,} messages"
+            await stalls.during(name, Memory(budget).recall(fitted, "router"))
+        group.cancel_scope.cancel()
+    return stalls
+
+
+async def while_serving(address: str) -> Stalls:
     stalls = Stalls()
     async with open_database(address) as db, anyio.create_task_group() as group:
         agent = build_agent(Instant(), checkpointer=db.checkpointer)
@@ -106,13 +126,26 @@ async def measure(address: str) -> list[Row]:
             await one_round(stalls, db, f"long-{number}")
             gc.collect()
         group.cancel_scope.cancel()
-    own = max(map(median, stalls.without_collections.values()))
-    return [
-        *[Row(name, median(found), aim=AIM) for name, found in stalls.found.items()],
-        Row("The worst of these with no full garbage collection in it", own, aim=AIM),
-    ]
+    return stalls
 
 
-def rows() -> Iterable[Row]:
+def worst(found: Mapping[str, list[float]]) -> float:
+    return max(map(median, found.values()))
+
+
+def rows_of(stalls: Stalls) -> Iterator[Row]:
+    yield from (Row(name, median(found), aim=AIM) for name, found in stalls.found.items())
+    name = "… the worst of these with no full garbage collection in it"
+    yield Row(name, worst(stalls.without_collections), aim=AIM)
+
+
+def rows() -> Iterator[Row]:
+    yield from rows_of(anyio.run(alone))
     with empty_database("SQLite") as address:
-        return anyio.run(measure, address)
+        yield from rows_of(anyio.run(while_serving, address))
+    # Each benchmark has a process of its own, so these settings reach no other.
+    sys.setswitchinterval(0.0005)
+    gc.set_threshold(700, 10, 1000)
+    with empty_database("SQLite") as address:
+        tuned = anyio.run(while_serving, address)
+    yield Row("… the worst of these with the two settings below", worst(tuned.found), aim=AIM)

@@ -23,6 +23,7 @@ _NAMES_SHARE = 0.4
 _SHORT_CALLS_SHARE = 0.8  # of the whole room
 
 _LONGEST_KEPT_CALL = 2500  # characters; a plan or a to-do list is shorter than this
+_MOST_TOO_LARGE = 20  # After so many calls that do not fit, older ones are not worth splitting.
 _SHORT_CALL = 90  # characters, with its result
 
 
@@ -53,8 +54,7 @@ def select(
     changes = [quote for quote in quotes if quote.kind is Kind.CHANGE]
     for_all = limit(_CHANGES_SHARE if reads_are_known else _GUESSED_CHANGES_SHARE)
     _choose_newest_changes(selection, changes, limit(_CHANGES_SHARE))
-    for quote in reversed(changes):
-        _take_outcome(selection, quote, for_all)
+    _choose_other_changes(selection, changes, for_all)
     _choose_short_calls(selection, quotes, _SHORT_CALLS_SHARE * room)
 
     recent = [quote for quote in candidates.recent if quote not in outlasted]
@@ -97,9 +97,17 @@ def _choose_newest_changes(selection: Selection, changes: Sequence[Quote], limit
                 selection.add(quote, set(), limit)  # The model must at least know that it was made.
 
 
+def _choose_other_changes(selection: Selection, changes: Sequence[Quote], limit: float) -> None:
+    """Take calls that changed things, each with its outcome, newest first."""
+    too_large = 0
+    for quote in reversed(changes):
+        too_large += not _take_outcome(selection, quote, limit)
+        if too_large > _MOST_TOO_LARGE:
+            break
+
+
 def _take_outcome(selection: Selection, quote: Quote, limit: float) -> bool:
-    left = limit - selection.used
-    has_room = 8 * left > len(quote.label) and left > estimate_tokens(quote.label)
+    has_room = limit - selection.used > estimate_tokens(quote.label)
     return has_room and selection.take(quote, quote.lead or range(len(quote.pieces))[:2], limit)
 
 
