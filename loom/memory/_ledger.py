@@ -28,10 +28,12 @@ def reference(number: int) -> str:
 
 def call_text(call: ToolCall) -> str:
     """`tool(name=value)`. It is the same for the same arguments in any order."""
+    # A model can make up any name, and one with spaces could pass for a speaker's words.
+    tool = call.name if len(call.name.split()) == 1 else _canonical(call.name)
     if call.malformed_args is not None:
-        return f"{call.name}({_canonical(call.malformed_args)})"
+        return f"{tool}({_canonical(call.malformed_args)})"
     args = [f"{name}={_canonical(value)}" for name, value in sorted(call.args.items())]
-    return f"{call.name}({', '.join(args)})"
+    return f"{tool}({', '.join(args)})"
 
 
 def changing_tools(tools: Tools) -> Callable[[str], bool]:

@@ -13,16 +13,19 @@ from attrs import evolve, frozen
 
 from loom.codec import Json, JsonObject
 from loom.errors import ConfigError
+from loom.memory._digest.identifiers import NAMES_HEADING
 from loom.memory._digest.literals import unescaped
 from loom.memory._digest.quotes import quoted, unquoted
 from loom.memory._inner_calls import searched_text
 from loom.memory._layout import Layout
 from loom.message import Block, Document, Message, Native, Opaque, Text, Thinking, ToolCall
+from loom.message.history import unit_end
 
 MARK = "[redacted]"
 
 _JSON_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"')
 _LABEL = re.compile(r"m(\d{1,12}) (?:[a-z ,]+: )?")
+_FIELD = re.compile(r"\b(\w{1,60}): ([^,{}\n]{1,300}?)(?=[,}\n]| …| \[|$)")
 _WORD = re.compile(r"\w+")
 _SPACE = r"(?:\s|\\{1,8}[nrt]|%20|\+|&nbsp;)++"
 _BREAK = r"(?:\r?\n|\\{1,8}n)?"
@@ -33,6 +36,7 @@ class Redactor:
     """Replaces what `pattern` matches. Each method returns a copy of what it is given."""
 
     pattern: re.Pattern[str]
+    lines: tuple[str, ...] = ()  # The long lines of a secret that has several, such as a key
 
     @classmethod
     def of(cls, secret: str | re.Pattern[str]) -> "Redactor":
@@ -42,7 +46,8 @@ class Redactor:
             raise ConfigError("redact takes the text to remove, or a compiled pattern for it.")
         words = unicodedata.normalize("NFC", secret).split()
         spelled = _SPACE.join("".join(map(_spellings, w)).removesuffix(_BREAK) for w in words)
-        return cls(re.compile(f"{spelled}|{re.escape(secret.strip())}"))
+        lines = tuple(line for line in map(str.strip, secret.splitlines()) if len(line) >= 16)
+        return cls(re.compile(f"{spelled}|{re.escape(secret.strip())}"), lines)
 
     def text(self, text: str) -> str:
         if "\\" in text:
@@ -55,24 +60,36 @@ class Redactor:
             decoded = json.loads(literal[0])
         except ValueError:
             return literal[0]
-        redacted = self.text(decoded)
-        return literal[0] if redacted == decoded else json.dumps(redacted)
+        redacted, is_ascii = self.text(decoded), literal[0].isascii()
+        return literal[0] if redacted == decoded else json.dumps(redacted, ensure_ascii=is_ascii)
 
-    def quotation(self, text: str, layout: Layout, gone: Set[str]) -> str:
+    def quotation(self, text: str, lost: Mapping[int, Set[str]]) -> str:
         """Loom's own quotations, redacted as the originals read, with their references intact.
 
-        A quotation lays records out anew, so the pattern may miss in it what it found in the
-        original. The words that are `gone` from the log therefore go too.
+        A quotation lays records out anew and leaves lines out, so the pattern may miss in it what
+        it found in the original. The words that a message has `lost`, by its number, go too.
         """
         entries = []
         for entry in re.split(r"\n(?!> )", text):
             label = _LABEL.match(entry)
             start = label.end() if label else 0
-            body = self.text(unquoted(entry[start:]))
-            if not label or layout.position(int(label[1])) is not None:
-                body = _WORD.sub(lambda word: MARK if word[0] in gone else word[0], body)
+            body = _FIELD.sub(self._field, self.text(unquoted(entry[start:])))
+            for line in self.lines:
+                body = body.replace(line, MARK)
+            if label:
+                body = _without(lost.get(int(label[1]), set()), body)
+            elif body.startswith(NAMES_HEADING):
+                names = body.removeprefix(NAMES_HEADING)
+                body = NAMES_HEADING + _without(set[str]().union(*lost.values()), names)
             entries.append(entry[:start] + quoted(body))
         return "\n".join(entries)
+
+    def _field(self, field: re.Match[str]) -> str:
+        """A record's `name: value`, redacted if the pattern matches the JSON that it came from."""
+        name, value = field[1], field[2]
+        spellings = (f'"{name}":{gap}{q}{value}{q}' for gap in (" ", "") for q in ('"', ""))
+        is_secret = any(value not in self.text(spelling) for spelling in spellings)
+        return f"{name}: {MARK}" if is_secret and MARK not in value else field[0]
 
     def message(self, message: Message) -> Message:
         redacted = evolve(
@@ -87,8 +104,13 @@ class Redactor:
     def layout(self, layout: Layout, before: Sequence[Message], after: Sequence[Message]) -> Layout:
         """The layout of a log that was `before`, and is `after` now that it is redacted."""
         changed = {p for p, message in enumerate(before) if message is not after[p]}
-        gone = _words(before[p] for p in changed) - _words(after) if changed else set()
-        quotation = partial(self.quotation, layout=layout, gone=gone)
+        lost: dict[int, set[str]] = {}
+        for position in changed:
+            words = _words(before[position]) - _words(after[position])
+            # A call's arguments are quoted under the number of its result.
+            for quoted_at in range(position, unit_end(before, position)):
+                lost.setdefault(layout.number(quoted_at), set()).update(words)
+        quotation = partial(self.quotation, lost=lost)
         summary = layout.summary and evolve(
             layout.summary,
             text=self.text(layout.summary.text),
@@ -163,13 +185,19 @@ class Redactor:
 
 
 def _spellings(character: str) -> str:
-    """A pattern for `character` as it is written in text, a repr, JSON, a URL or HTML."""
+    """A pattern for `character` as it is written in text, a repr, JSON, CSV, a URL or HTML."""
     if character.isascii() and character.isalnum():
         return character
     code, decomposed = ord(character), unicodedata.normalize("NFD", character)
-    in_url = "".join(f"%{byte:02x}" for byte in character.encode("utf-8", "surrogatepass"))
-    escapes = [in_url, f"&#0*{code};", f"&#x0*{code:x};", rf"\\{{1,8}}u{code:04x}"]
-    escapes += [f"&{codepoint2name[code]};"] if code in codepoint2name else []
+    data = character.encode("utf-8", "surrogatepass")
+    escapes = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in data),
+        "".join(rf"\\{{1,8}}x{byte:02x}" for byte in data),
+        rf"\\{{1,8}}u{code:04x}",
+        f"&#0*{code};|&#x0*{code:x};",
+        *([f"&{codepoint2name[code]};"] if code in codepoint2name else []),
+        *{"'": ["&apos;|''"], '"': ['""']}.get(character, []),
+    ]
     backslashes = r"\\{0,7}" if character in "\\'\"/" else ""
     written = (
         f"(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)}|{re.escape(decomposed)}"
@@ -179,5 +207,9 @@ def _spellings(character: str) -> str:
     return f"(?:{written}){_BREAK if is_wide else ''}"
 
 
-def _words(messages: Iterable[Message]) -> set[str]:
-    return {word for m in messages for word in _WORD.findall(unescaped(searched_text(m)))}
+def _words(message: Message) -> set[str]:
+    return set(_WORD.findall(unescaped(searched_text(message))))
+
+
+def _without(words: Set[str], text: str) -> str:
+    return _WORD.sub(lambda word: MARK if word[0] in words else word[0], text)

@@ -281,7 +281,7 @@ async def test_half_a_surrogate_pair_stays_an_escape():
             "a.b",
             "\\n",
         ],
-        *["```\n", "='\\n", "\\u005c", "{'a': ", '"\\\n'],
+        *["a:\n", "```\n", "='\\n", "\\u005c", "{'a': ", '"\\\n'],
     ],
 )
 async def test_a_long_run_of_one_thing_is_compacted(run):

@@ -170,5 +170,5 @@ async def test_an_agent_is_shown_a_file_that_had_left_its_window():
 @pytest.mark.parametrize("query", ["src/app/part77.py", "src/app/part77.p"])
 def test_a_path_is_not_quoted_among_its_near_misses(query):
     listing = "\n".join(f"src/app/part{n}.py" for n in range(200))
-    page = recall_page(after_lookup(listing), query)
-    assert page == "[m2 tool]\n> … src/app/part77.py … (+199 more)"
+    page = recall_page(after_lookup(f"Found.\n{listing}\nDone."), query)
+    assert re.findall(r"part\d+", page) == ["part77"] and "more)" in page

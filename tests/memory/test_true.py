@@ -8,15 +8,9 @@ from itertools import product
 import pytest
 
 from loom.memory import Conversation, Memory
-from loom.message import Assistant, Text, ToolCall, ToolResult, ToolSpec, User
-from loom.message.clip import full_text
+from loom.message import Assistant, Text, ToolCall, ToolResult, User
+from tests.memory.turns import PROSE, TOOLS, after_each, call, lookups, text_of
 
-TOOLS = [ToolSpec("lookup", read_only=True), ToolSpec("act")]
-PROSE = [
-    f"Our {team} team reviews each request under the {kind} policy before anything else happens."
-    for team in ["billing", "risk", "fraud", "support", "legal", "audit"]
-    for kind in ["retail", "wholesale", "partner"]
-]
 STEPS = [
     f"Move the {name} records to the new archive, then check their totals against the old one."
     for name in ["payroll", "leave", "pension", "travel", "supplier", "tax", "audit", "rent"]
@@ -28,21 +22,6 @@ REPLY = Assistant("We have several of those and they are popular with customers 
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-def text_of(window):
-    return "\n".join(map(full_text, window))
-
-
-def call(tool, result, **args):
-    return [Assistant([ToolCall("c", tool, args)]), ToolResult(result, "c")]
-
-
-def lookups(count):
-    note = "Stored in the main warehouse on the upper shelf. " * 5
-    for n in range(count):
-        record = {"sku": f"SK-{1000 + n}", "name": "Desk lamp", "stock": n, "note": note}
-        yield call("lookup", json.dumps(record), sku=record["sku"])
 
 
 def batches(count, rows):
@@ -64,14 +43,6 @@ def chatter(count):
     words = ["".join(parts) for parts in product("bdfgklmnprst", "aou", "bdgkmnpt", "ao")]
     sample = random.Random(1).sample
     return [[REPLY, User(f"Tell me about {' '.join(sample(words, 6))}.")] for _ in range(count)]
-
-
-async def after_each(turns, opening, budget, tools=TOOLS):
-    """The conversation after each turn."""
-    memory, fitted = Memory(budget), [Conversation(opening)]
-    for turn in turns:
-        fitted.append(await memory.fit(fitted[-1].append(*turn), tools=tools))
-    return fitted[1:]
 
 
 def assert_never_without(conversations, shown, needed):
@@ -206,26 +177,6 @@ async def test_what_the_model_wrote_through_a_call_is_quoted_as_the_calls_argume
     window = text_of((await after_each(lookups(12), opening, 2500))[-1].window)
     assert re.search(r'm1 act\(path="a.md", text="…"\) was given: (.*\n> )*.*555-0142', window)
     assert 'm2 act(path="a.md", text="…") = No such folder.' in window
-
-
-@pytest.mark.parametrize(
-    "spelled",
-    [repr, lambda rows: f"content=[Text(text={json.dumps(rows, indent=1)!r})] is_error=False"],
-    ids=["a repr", "JSON in a repr"],
-)
-async def test_records_in_a_repr_are_a_table(spelled):
-    rows = [{"id": f"K-{n:04}", "owner": "O'Neil", "paid": n > 0} for n in range(300)]
-    opening = [User("List."), *call("lookup", spelled(rows)), Assistant("Seen."), User("Next.")]
-    window = text_of((await Memory(2000).fit(Conversation(opening))).window)
-    assert "(id|owner|paid):\n> K-0000|O'Neil|false\n> K-0001|O'Neil|true\n" in window
-
-
-async def test_an_apostrophe_does_not_open_a_string():
-    result = f"Don't delete C:\\new, {', '.join(PROSE[0].split() * 5)}, on DB-7731."
-    fitted = await Memory(2000).compact(
-        Conversation([User("Go."), *call("lookup", result), Assistant("Seen."), User("Next.")])
-    )
-    assert f"m2 lookup() = {result}" in text_of(fitted.window)
 
 
 async def test_a_request_brings_back_the_record_whose_identifier_a_reply_left_out():

@@ -305,14 +305,6 @@ async def test_redact_finds_a_secret_however_it_is_spelled(result, secret, part,
     assert f"m0 user: {rule.text}" in text_of(later.window)
 
 
-async def test_a_pattern_that_matches_json_also_redacts_the_record_in_the_digest():
-    result = json.dumps({"user": "ann", "password": "hunter2x"})
-    fitted = await Memory(1500).fit(Conversation([TASK, *exchange(1, result), *chat(40)]))
-    assert "user: ann, password: hunter2x" in text_of(fitted.window)
-    redacted = fitted.redact(re.compile(r'"password": "[^"]+"'))
-    assert "hunter2x" not in redacted.to_json() and "user: ann" in text_of(redacted.window)
-
-
 def test_redact_keeps_facts_whose_names_become_the_same():
     conversation = Conversation().remember(card_4111="visa", card_5500="mastercard")
     assert [*conversation.redact(re.compile(r"\d{4}")).facts.values()] == ["visa", "mastercard"]

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+NAMES_HEADING = "Other paths and names seen:"
+
 _WORD = re.compile(r"\w[\w./@-]{2,198}\w", re.ASCII)
 _DIGIT_OR_AT = re.compile(r"[\d@]")
 _AMOUNT_OR_MOMENT = re.compile(r"\d+\.\d+|[\d-]+T\d\d")  # Calls seldom take these.

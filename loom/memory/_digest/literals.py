@@ -11,7 +11,15 @@ _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONTINUATION = re.compile(r"(\\\\)|\\\n *")
 # Half of a surrogate pair cannot be sent, and a new backslash could start escapes without end.
 _ESCAPE = re.compile(r"""\\(?:[nt\\'" ]|u(?![dD][89a-fA-F]|005[cC])[0-9a-fA-F]{4})""")
+_WINDOWS_PATH = re.compile(r"(?<![\w\\])[A-Za-z]:\\(?!\\)|(?<!\S)\.{1,2}\\\w")
 _MOST_OF_A_TEXT = 0.7
+
+
+def has_escapes(line: str) -> bool:
+    """Whether the backslashes of `line` are escapes in a string, rather than parts of paths."""
+    start = line.partition("\\")[0]
+    is_in_string = start != line and ('"' in start or "'" in start)
+    return is_in_string and not _WINDOWS_PATH.search(line)
 
 
 def unescaped(text: str) -> str:
@@ -34,7 +42,7 @@ def with_strings_joined(text: str) -> str:
 
 def unwrapped(line: str) -> tuple[str, str] | None:
     """For a line that is mostly one escaped string: the line without it, and the string's text."""
-    if "\n" in line or not ("\\n" in line or '\\"' in line):
+    if "\n" in line or not (has_escapes(line) and ("\\n" in line or '\\"' in line)):
         return None
     for string in _STRING.finditer(line):
         # An apostrophe in prose follows no such mark.

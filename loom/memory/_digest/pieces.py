@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from attrs import Factory, define, frozen
 from sentencex import segment  # type: ignore[import-untyped]
 
-from loom.memory._digest.literals import unescaped, with_strings_joined
+from loom.memory._digest.literals import has_escapes, unescaped, with_strings_joined
 from loom.message.counting import estimate_tokens
 
 SHORT = 300
@@ -15,6 +15,7 @@ SHORT = 300
 _LONGEST_RECORD = 900  # characters, in a line with all that is indented under it
 # The sentence splitter takes quadratic time on some text, so it reads this much at once.
 _SPLITTER_READS = 1500
+_DEEPEST = 24  # parents above a piece
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LETTER = re.compile(r"[^\W\d_]")
 _LEAST_ESCAPED_BREAKS = 4
@@ -25,12 +26,21 @@ _PROSE_GOING_ON = re.compile(
 _FINISHED = re.compile(r"""[.!?:;。！？：؟।]["')”」*]*$""")
 _FIELD = re.compile(r"[\w -]{1,30}: ")
 _LISTED = re.compile(r"\s*+(?:[-*•+] |\d++[.)] |\|)")
-_HEADING = re.compile(r"(#{1,6}) ")
-# Stops that end no sentence: those of "3. Mai", "z. B.", "Nr. 5" and "../src".
+_HEADING = re.compile(r"(#{1,6}|\+\+\+) |diff --git ")  # of a section, or of a file in a diff
 _FALSE_END = re.compile(
-    r"(?:(?<!\S)(?:\d\d?|[^\W\d_])\. |(?<!\w)[^\W\d_]{2,3}\. (?=\d)|[.!?](?=[!-~]))"
+    r"""
+    (?<!\S)(?:\d\d?|[^\W\d_])\.[ ]                      # "3. Mai", "z. B."
+    | (?<!\w)[^\W\d_]{2,3}\.[ ](?=\d)                   # "Nr. 5"
+    | \b(?:approx|bzw|est|excl|incl|inkl|max|min)\.[ ]  # The splitter lacks these.
+    | [.!?](?=[!-~])                                    # "../src"
+    """,
+    re.VERBOSE,
 )
-_CLOSING_TAG = re.compile(r"</\w+>$")
+# A line that closes an element which holds others: a closing tag alone, or one after another.
+_CLOSING_TAG = re.compile(r"(?:^|</\w{1,60}>)</\w{1,60}>$")
+_OPENING_TAG = re.compile(r"<([\w:-]{1,60})[\s>]")
+_BETWEEN_ELEMENTS = re.compile(r"</([\w:-]{1,60})>\s*+(?=<\1[\s>])")
+_QUOTED_CELL = re.compile(r'"[^"]*+"')
 _BETWEEN_RECORDS = re.compile(r"(?<=[})]), (?=[{(])")
 
 
@@ -39,7 +49,7 @@ class Piece:
     """A sentence, a line or a record.
 
     Attributes:
-        text: What is shown. It may have several lines.
+        text: What is shown, with its indent. It may have several lines.
         parent: The index of the piece that this one makes no sense without, such as its heading.
         separator: What stood between the piece before and this one.
         is_row: Whether it is one of many alike, rather than a statement about the whole.
@@ -68,21 +78,32 @@ def split_text(text: str, *, longest: int = SHORT, is_prose: bool = False) -> li
     while start < len(lines):
         end = _end_of_block(lines, indents, start)
         is_row = start > 0 and _is_same_row(lines[start - 1], lines[start])
-        parent = _parent(above, lines[start], indents[start])
-        parent = outline.place(lines[start], len(pieces), parent)
-        block = "\n".join(line[indents[start] :] for line in lines[start:end])
+        introduction = _parent(above, lines[start], indents[start])
+        parent = _within_depth(pieces, outline.place(lines[start], len(pieces), introduction))
+        block = "\n".join(lines[start:end])
+        is_record = end > start + 1 or (block.startswith("<") and len(block) <= _LONGEST_RECORD)
         separator = "\n"
-        for sentence in sentences(block) if end == start + 1 and len(block) > longest else [block]:
-            pieces.append(Piece(sentence.strip(), parent, separator))
+        for sentence in [block] if is_record or len(block) <= longest else sentences(block):
+            pieces.append(Piece(sentence.rstrip(), parent, separator))
             separator = " " if sentence[-1].isspace() else ""
-        above.append(_Line(block, indents[start], len(pieces) - 1, parent, is_row))
+        above.append(_Line(block.lstrip(), indents[start], len(pieces) - 1, introduction, is_row))
         start = end
     return pieces
 
 
+def _within_depth(pieces: list[Piece], parent: int | None) -> int | None:
+    """`parent`, or None if it ends a chain that is too long to quote with every piece."""
+    above = parent
+    for _ in range(_DEEPEST):
+        if above is None:
+            return parent
+        above = pieces[above].parent
+    return None
+
+
 @define
 class _Outline:
-    """The Markdown sections, and the block of code, that are open at some line of a text.
+    """The sections, and the block of code, that are open at some line of a text.
 
     Attributes:
         headings: The index of the piece that heads each section, by its level.
@@ -105,7 +126,7 @@ class _Outline:
                 return index - 1
             return max(self.headings.values(), default=None)
         if self.fence is None and (marks := _HEADING.match(line)):
-            level = len(marks[1])
+            level = len(marks[1] or "")
             self.headings = {n: piece for n, piece in self.headings.items() if n < level}
             section = max(self.headings.values(), default=None)
             self.headings[level] = index
@@ -149,6 +170,7 @@ def _is_same_row(line: str, following: str) -> bool:
     """Whether two lines are rows of a table, by having the same cells."""
     if line.startswith("|"):
         return following.startswith("|")
+    line, following = _QUOTED_CELL.sub("", line), _QUOTED_CELL.sub("", following)
     is_data = ", " not in line and not line.startswith("\t")
     return is_data and any(line.count(mark) == following.count(mark) >= 2 for mark in ",\t|")
 
@@ -159,7 +181,7 @@ def sentences(text: str) -> Iterator[str]:
     for end in _sentence_ends(text):
         # The number of a list item belongs to the sentence after it.
         is_number = end - start <= 8 and not _LETTER.search(text, start, end)
-        false_ends = _FALSE_END.finditer(text, max(end - 6, 0), end + 1)
+        false_ends = _FALSE_END.finditer(text, max(end - 9, 0), end + 1)
         if not is_number and all(found.end() != end for found in false_ends):
             yield text[start:end]
             start = end
@@ -200,13 +222,22 @@ def _short_lines(text: str, indent: str = "") -> Iterator[str]:
     for line in with_strings_joined(text).splitlines():
         if len(line) <= SHORT:
             yield indent + line
-        elif line.count("\\n") >= _LEAST_ESCAPED_BREAKS:
+        elif line.count("\\n") >= _LEAST_ESCAPED_BREAKS and has_escapes(line):
             # What a string held goes under the line that opened it.
             first, _, rest = unescaped(line).partition("\n")
             yield from _short_lines(first, indent)
             yield from _short_lines(rest, indent + " " * (2 + len(line) - len(line.lstrip())))
         else:
-            yield from (indent + part for part in _BETWEEN_RECORDS.split(line))
+            yield from (indent + part for part in _records_in(line))
+
+
+def _records_in(line: str) -> list[str]:
+    """`line` cut between the records of a repr, or between the outermost repeats of an element."""
+    repeated = set(_BETWEEN_ELEMENTS.findall(line))
+    outermost = next((tag[1] for tag in _OPENING_TAG.finditer(line) if tag[1] in repeated), None)
+    if outermost is None:
+        return _BETWEEN_RECORDS.split(line)
+    return re.split(rf"(?<=</{outermost}>)\s*+(?=<{outermost}[\s>])", line)
 
 
 def _is_wrapped(line: str, following: str, is_prose: bool) -> bool:
@@ -236,7 +267,7 @@ def _end_of_record(lines: list[str], indents: list[int], start: int) -> int | No
     """The end of the line at `start` and of those that belong to it, or None if that is far off.
 
     They are the lines indented under it, the other `name: value` lines of a run, or the tags up to
-    one that stands alone and closes them.
+    the one that closes them.
     """
     is_field, is_tag = _FIELD.match(lines[start].lstrip()), lines[start].startswith("<")
     size = len(lines[start]) - indents[start]
@@ -244,7 +275,7 @@ def _end_of_record(lines: list[str], indents: list[int], start: int) -> int | No
         line = lines[end][indents[start] :]
         goes_on = indents[end] == indents[start] and (
             (is_field and _FIELD.match(line) and not line.startswith(is_field[0]))
-            or (is_tag and line.startswith("<") and not _CLOSING_TAG.match(lines[end - 1]))
+            or (is_tag and line.startswith("<") and not _CLOSING_TAG.search(lines[end - 1]))
         )
         if not (goes_on or indents[end] > indents[start]):
             return end

@@ -16,6 +16,7 @@ from loom.message.counting import estimate_tokens
 # The most that each step may take, as shares of the digest's usual size.
 _REMARKS_SHARE = 0.3
 _REMARKS_SHARE_IN_A_CHAT = 0.8
+_ALL_REMARKS_SHARE = 0.5  # if none then has to be left out
 _PLAN_SHARE = 0.3
 _CHANGES_SHARE = 0.4
 _GUESSED_CHANGES_SHARE = 0.15  # A tool such as a shell mostly reads, whatever its name.
@@ -46,7 +47,8 @@ def select(
 
     is_chat = not any(quote.call for quote in quotes)
     remarks_share = _REMARKS_SHARE_IN_A_CHAT if is_chat else _REMARKS_SHARE
-    outlasted = choose_remarks(selection, quotes, limit(remarks_share))
+    most = limit(max(remarks_share, _ALL_REMARKS_SHARE))
+    outlasted = choose_remarks(selection, quotes, limit(remarks_share), most)
     plan = _latest_plan([*quotes, *staying])
     if plan and plan not in staying and plan not in outlasted:
         selection.take_whole(plan, limit(_PLAN_SHARE))

@@ -22,6 +22,7 @@ from loom.text import terms
 # many characters, repeats aside, is quoted whole or not at all.
 _WHOLE_OUTCOME = 1200
 _NEAR_THE_BEST = 0.5  # of its score; a piece that matches less well is not worth quoting
+_PHRASE = re.compile(r"(?: [^\W\d_]++){3}|[^\x00-\x7f]{4}")
 _FIGURES = re.compile(r"\d+")
 
 
@@ -109,12 +110,17 @@ class Quote:
         if self.kind is Kind.USER:
             return [index for index in ends if len(self.pieces[index].text) <= SHORT]
         if self.kind is Kind.READ and self.text.startswith(("{", "[")):
-            # A nested record that has identifiers of its own is about something else.
-            statements[1:] = [i for i in statements[1:] if not self.contents[i].identifiers]
+            statements[1:] = [i for i in statements[1:] if not self._is_data(i)]
         for choice in (statements, self._first_and_last_of_each_wording(statements)):
             if sum(len(self.pieces[index].text) for index in choice) <= _WHOLE_OUTCOME:
                 return choice
         return [index for index in ends if len(self.pieces[index].text) <= _WHOLE_OUTCOME]
+
+    def _is_data(self, index: int) -> bool:
+        """Whether a nested record has identifiers of its own, and no message such as an error's."""
+        return bool(self.contents[index].identifiers) and not _PHRASE.search(
+            self.pieces[index].text
+        )
 
     def _first_and_last_of_each_wording(self, indexes: Iterable[int]) -> Sequence[int]:
         """These pieces without most lines of a log, which differ only in their figures."""
@@ -138,7 +144,8 @@ class Quote:
 
     def render(self, chosen: Collection[int]) -> str:
         """The quote with the chosen pieces, under its reference and label."""
-        return quoted(f"{reference(self.number)} {self.label} {self.excerpt(chosen)}{self.notes}")
+        label = "\\n".join(self.label.splitlines())
+        return quoted(f"{reference(self.number)} {label} {self.excerpt(chosen)}{self.notes}")
 
     def excerpt(self, chosen: Collection[int]) -> str:
         """The text of the chosen pieces. It marks each gap, and counts what is left out."""

@@ -15,11 +15,15 @@ _NEW_WORDING = 1 / 3  # A sentence is routine unless this share of its word pair
 _RARE = 3  # A word that at most this many remarks use shows that they are about one thing.
 
 
-def choose_remarks(selection: Selection, quotes: Sequence[Quote], limit: float) -> set[Quote]:
+def choose_remarks(
+    selection: Selection, quotes: Sequence[Quote], limit: float, most: float
+) -> set[Quote]:
     """Take what the user said in new words, newest first, so that a correction outlasts the rest.
 
     A remark is routine if later ones repeat its wording. It is left to compete with other pieces,
     unless it returns to the subject of an earlier remark, which it may correct.
+
+    They take up to `limit` tokens, or up to `most` if that is enough for all of them.
 
     Returns the remarks that found no room, and the replies that they answer. No later step may
     take those without what may correct them.
@@ -38,6 +42,12 @@ def choose_remarks(selection: Selection, quotes: Sequence[Quote], limit: float) 
             wanted.append(remark)
         if remark in novel:
             subjects |= subject[remark]
+
+    trial = Selection()
+    if all(trial.take_whole(remark, most) for remark in wanted):
+        for remark in wanted:
+            selection.take_whole(remark, most)
+        return set()
 
     subjects_left_out: set[str] = set()
     for remark in reversed(wanted):

@@ -111,4 +111,6 @@ def _brief(call: ToolCall) -> str:
         return whole
     args = {name: shortened(value) for name, value in call.args.items()}
     brief = call_text(evolve(call, args=args, malformed_args=None))
-    return brief if args and len(brief) <= 2 * SHORT else f"{call.name[:64]}(…)"
+    if args and len(brief) <= 2 * SHORT:
+        return brief
+    return call_text(ToolCall("", call.name[:64])).removesuffix(")") + "…)"

@@ -8,6 +8,7 @@ from attrs import frozen
 
 from loom.memory._conversation import Conversation
 from loom.memory._digest.candidates import gather
+from loom.memory._digest.identifiers import NAMES_HEADING
 from loom.memory._digest.precedence import select
 from loom.memory._digest.selection import Selection
 from loom.memory._digest.sources import Numbered
@@ -17,7 +18,6 @@ from loom.message import TokenCounter, ToolSpec, User
 from loom.message.counting import DEFAULT_COUNTER, estimate_tokens
 
 _SAID = "Said earlier:"
-_NAMES = "Other paths and names seen:"
 _CALLS = "Tool calls already made:"
 _HEADINGS = 40  # tokens
 
@@ -127,5 +127,5 @@ def _render(selection: Selection, material: DigestMaterial) -> tuple[str, str]:
     if hidden > len(covered):
         said.append(f"({hidden - len(covered)} earlier messages are left out.)")
     if selection.names:
-        said.append(f"{_NAMES} {', '.join(sorted(selection.names))}")
+        said.append(f"{NAMES_HEADING} {', '.join(sorted(selection.names))}")
     return "\n".join(said), "\n".join([_CALLS, *calls] if calls else ())

@@ -53,6 +53,7 @@ _CANDIDATES = 4 * _MATCHES  # Earlier searches are among them, and are then left
 _LEAST_PAGE_TOKENS = 50
 _LEAST_PAGE_CHARACTERS = 160  # Half a page is longer than any label, so no label is cut.
 _LEAST_MATCH_TOKENS = 120
+_LONGEST_END = 160  # characters
 _FRAGMENT_REACH = 150  # characters on each side of a match
 _WORDS_TO_LOCATE = 8
 # Where a page may end, best first: before a label, then after a line, a sentence or a word.
@@ -207,6 +208,14 @@ def _excerpt(number: int, author: str, text: str, query: str, tokens: int) -> st
         holders = [i for i, piece in enumerate(quote.pieces) if wanted in piece.text.casefold()]
         if holders:
             chosen = quote.with_needs(chosen.intersection(holders) or holders[:1])
+    if chosen:
+        # The two ends of a text often say how a call went, or what the rest was pasted for.
+        ends = {0: quote.pieces[0], len(quote.pieces) - 1: quote.pieces[-1]}
+        chosen |= {
+            i
+            for i, end in ends.items()
+            if len(end.text) <= _LONGEST_END and end.parent is None and not end.is_row
+        }
     shown = quote.excerpt(chosen)
     if chosen and estimate_tokens(shown) <= 2 * tokens:
         return _passage(number, author, shown)
