@@ -199,3 +199,19 @@ async def test_the_users_own_earlier_questions_are_not_brought_back():
     turns = shopping(120, ["Is the {} {} in stock?", "How much is the {} {}?"])
     fitted = await after_each(turns, [User("Hi.")], 1500, ())
     assert fitted[-1].view.layout.cut and not any(c.view.layout.brought_back for c in fitted)
+
+
+async def test_the_order_that_an_item_came_from_outlasts_newer_orders():
+    def order(n):
+        items = [
+            {"item": f"IT-{n}0{k}", "product": f"PR-{n}5{k}", "note": PROSE[k]} for k in range(4)
+        ]
+        parcel = {"tracking": f"TR-{n}99", "items": [item["item"] for item in items]}
+        record = {"order": f"ORD-{n}", "items": items, "parcels": [parcel]}
+        return call("get_order", json.dumps(record), order=f"ORD-{n}")
+
+    history = [User("Swap one thing."), *(m for n in range(10, 30) for m in order(n))]
+    history += [*call("get_product", "IT-1302 also comes in red.", product="PR-1352")]
+    window = text_of((await Memory(1500).fit(Conversation(history))).window)
+    assert "= order: ORD-13\n" in window and "> IT-1302|PR-1352|" in window
+    assert "> IT-140" not in window

@@ -7,7 +7,7 @@ NAMES_HEADING = "Other paths and names seen:"
 
 _WORD = re.compile(r"\w[\w./@-]{2,198}\w", re.ASCII)
 _DIGIT_OR_AT = re.compile(r"[\d@]")
-_AMOUNT_OR_MOMENT = re.compile(r"\d+\.\d+|[\d-]+T\d\d")  # Calls seldom take these.
+_AMOUNT_OR_MOMENT = re.compile(r"\d+\.\d\d?|[\d-]+T\d\d")  # Calls seldom take these.
 # A key in JSON is passed over: it names a field, and no later call will ask for it.
 _NAME = re.compile(
     r"""(?<![\w./@~-])(?:https?://[^\s"'<>)\\]{4,200}+|[\w./@~-]{4,200}+)(?![\w./@~-]|\\*+": ?)"""

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 from threading import Lock
 
-from attrs import define, frozen
+from attrs import define, evolve, frozen
 from cachetools import LRUCache, cached
 
 from loom.memory._digest.identifiers import identifiers, names_in
@@ -23,6 +23,7 @@ from loom.text import terms
 _WHOLE_OUTCOME = 1200
 _NEAR_THE_BEST = 0.5  # of its score; a piece that matches less well is not worth quoting
 _PHRASE = re.compile(r"(?: [^\W\d_]++){3}|[^\x00-\x7f]{4}")
+_LIST = re.compile(r"\[[^\[\]{}]*+\]")
 _FIGURES = re.compile(r"\d+")
 
 
@@ -210,6 +211,13 @@ def _contents(quote: Quote) -> Sequence[Content]:
     # In a record's piece, the name of a field looks like a name from code. In the text it does not.
     names = frozenset(names_in(quote.text))
     by_text = {text: _content(text, names) for text in {piece.text for piece in quote.pieces}}
+    # A bare list of ids says little about them, so those that have a row count only there.
+    rows = [by_text[piece.text] for piece in quote.pieces if piece.is_row]
+    in_rows = {name for row in rows for name in row.identifiers}
+    for text in {piece.text for piece in quote.pieces if not piece.is_row} if rows else ():
+        listed = in_rows.intersection(identifiers(" ".join(_LIST.findall(text))))
+        own = tuple(name for name in by_text[text].identifiers if name not in listed)
+        by_text[text] = evolve(by_text[text], identifiers=own)
     return [by_text[piece.text] for piece in quote.pieces]
 
 

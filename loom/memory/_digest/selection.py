@@ -46,7 +46,7 @@ class Selection:
         for content in (quote.contents[index] for index in added):
             self.shown_identifiers.update(content.identifiers, content.names)
         if quote not in self.chosen:
-            self.shown_identifiers.update(names_in(quote.label))
+            self.shown_identifiers.update(identifiers(quote.label), names_in(quote.label))
         self.chosen.setdefault(quote, set()).update(added)
         self._steps.append((quote, added, cost))
         return True

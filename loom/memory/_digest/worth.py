@@ -1,7 +1,8 @@
 """Choosing the records, sentences and names that the model is likeliest to need again.
 
 A piece's *chance* of being needed rises with the words that it shares with the recent talk, and
-falls with its age. Its *worth* is that chance times the identifiers that it would add.
+falls with its age. Its *worth* is that chance times the identifiers that it would add, or that
+recent calls took from it.
 """
 
 import heapq
@@ -22,18 +23,23 @@ _RECENT_TALK = 24  # messages, results aside
 _RECENT_CALLS = 600  # messages
 _LONGEST_ARGUMENT = 400  # characters; a longer one is a text that the model wrote
 
-# Each of these is the age at which a weight has halved.
-_TALK_FADES = 4  # messages
-_ARGUMENTS_FADE = 20  # messages
+# Each of these is the count at which a weight has halved.
+_TALK_FADES = 4  # newer messages
+_ARGUMENTS_FADE = 20  # newer messages
 _QUOTES_FADE = 4  # newer quotes
+_ROWS_FADE = 6  # pieces of the same quote that are already chosen
 
+_RELEVANCE_WEIGHT = 3
 _CHANGE_WEIGHT = 0.5  # What a change has returned is mostly done with.
 _REPLY_WEIGHT = 0.2  # The model's own replies mostly repeat its results.
-_PLAIN_WORTH = 0.05  # of a piece with no new identifier, where each identifier adds 1
+_IN_USE_WEIGHT = 2  # for all of a result that calls are taking their arguments from
+
+# An identifier that the window lacks is worth 1.
+_PLAIN_WORTH = 0.05  # of any piece
+_IN_USE_WORTH = 2  # of an identifier that a call has just taken, in the record that gave it
 _NAME_WORTH = 2
 _FLAT_COST = 10  # tokens added to each size, so that scraps are not the best buy
 _USUAL_TERMS = 10  # in a piece
-_RELEVANCE_WEIGHT = 2
 
 
 @frozen
@@ -77,8 +83,9 @@ def choose_by_worth(
     Names need no sentence around them, so they are listed alone, in at most `for_names` tokens.
     """
     newest_first = quotes[::-1]
-    chances = _chances(newest_first, focus)
-    pieces = _PieceQueue(selection, newest_first, chances, focus)
+    in_use = _in_use(newest_first, focus)
+    chances = _chances(newest_first, focus, in_use)
+    pieces = _PieceQueue(selection, newest_first, chances, in_use)
     for age in range(len(newest_first)):
         pieces.offer(age)
     for name, worth in _ranked_names(newest_first, chances, focus):
@@ -106,7 +113,30 @@ def relevances(quotes: Sequence[Quote], words: Mapping[str, float]) -> list[tupl
     return [tuple(relevance(content.terms) for content in quote.contents) for quote in quotes]
 
 
-def _chances(newest_first: Sequence[Quote], focus: Focus) -> list[tuple[float, ...]]:
+def _in_use(quotes: Sequence[Quote], focus: Focus) -> list[Mapping[str, float]]:
+    """For each quote of records, its identifiers that recent calls took, each weighing up to 1.
+
+    The order that an item came from is needed again even if the item's id is in sight. An
+    identifier that many records hold, such as the user's own, singles out none of them.
+    """
+    taken = [
+        [
+            name
+            for content in quote.contents
+            for name in content.identifiers
+            if name in focus.arguments
+        ]
+        if any(piece.is_row for piece in quote.pieces)
+        else []
+        for quote in quotes
+    ]
+    holders = Counter(name for names in taken for name in names)
+    return [{n: min(focus.arguments[n], 1) / holders[n] for n in names} for names in taken]
+
+
+def _chances(
+    newest_first: Sequence[Quote], focus: Focus, in_use: Sequence[Mapping[str, float]]
+) -> list[tuple[float, ...]]:
     """The chance of each piece of each quote. Only their ratios mean anything."""
     chances = []
     newer_from = Counter[str]()
@@ -115,6 +145,7 @@ def _chances(newest_first: Sequence[Quote], focus: Focus) -> list[tuple[float, .
         # One search among many is soon overtaken, but the only profile that was read is not.
         chance = _faded(age, _QUOTES_FADE) ** 0.3 * _faded(newer_from[quote.source], 1) ** 0.6
         newer_from[quote.source] += 1
+        chance *= 1 + _IN_USE_WEIGHT * min(fsum(in_use[age].values()), 1)
         chance *= _CHANGE_WEIGHT if quote.kind is Kind.CHANGE else 1
         chance *= _REPLY_WEIGHT if quote.call is None and "(" not in quote.label else 1
         # Of pieces that match alike, the first go first, as lists mostly put the best there.
@@ -155,7 +186,7 @@ class _PieceQueue:
     selection: Selection
     quotes: Sequence[Quote]
     chances: Sequence[Sequence[float]]
-    focus: Focus
+    in_use: Sequence[Mapping[str, float]]
     _heap: list[tuple[float, int, int]] = Factory(list)
     _shown_texts: set[str] = Factory(set)
 
@@ -190,7 +221,14 @@ class _PieceQueue:
                 self.offer(age)
 
     def _worth(self, age: int, index: int) -> float:
-        shown, arguments = self.selection.shown_identifiers, self.focus.arguments
-        held = self.quotes[age].contents[index].identifiers
-        new = sum(1 + arguments.get(name, 0) for name in held if name not in shown)
-        return self.chances[age][index] * (_PLAIN_WORTH + new)
+        quote, selection = self.quotes[age], self.selection
+        held = quote.contents[index].identifiers
+        if index == 0 and quote.call:  # The label shows the call's arguments.
+            held = tuple(dict.fromkeys((*held, *identifiers(quote.label))))
+        worth = _PLAIN_WORTH
+        for name in held:
+            worth += name not in selection.shown_identifiers
+            worth += _IN_USE_WORTH * self.in_use[age].get(name, 0)
+        if quote.pieces[index].is_row:  # Few of a long table's rows will be needed.
+            worth *= _faded(len(selection.chosen.get(quote, ())), _ROWS_FADE)
+        return self.chances[age][index] * worth

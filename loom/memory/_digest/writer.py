@@ -126,6 +126,7 @@ def _render(selection: Selection, material: DigestMaterial) -> tuple[str, str]:
         said.insert(0, _SAID)
     if hidden > len(covered):
         said.append(f"({hidden - len(covered)} earlier messages are left out.)")
-    if selection.names:
-        said.append(f"{NAMES_HEADING} {', '.join(sorted(selection.names))}")
+    # A piece that was chosen after a name may show it too.
+    if names := sorted({*selection.names} - selection.shown_identifiers):
+        said.append(f"{NAMES_HEADING} {', '.join(names)}")
     return "\n".join(said), "\n".join([_CALLS, *calls] if calls else ())
