@@ -27,7 +27,7 @@ _JSON_STRING = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"')
 _LABEL = re.compile(r"m(\d{1,12}) (?:[a-z ,]+: )?")
 _FIELD = re.compile(r"\b(\w{1,60}): ([^,{}\n]{1,300}?)(?=[,}\n]| …| \[|$)")
 _WORD = re.compile(r"\w+")
-_SPACE = r"(?:\s|\\{1,8}[nrt]|%20|\+|&nbsp;)++"
+_SPACE = r"(?:\s|\\{1,8}[nrt]|%20|\+|&nbsp;)+"
 _BREAK = r"(?:\r?\n|\\{1,8}n)?"
 
 
@@ -199,9 +199,9 @@ def _spellings(character: str) -> str:
         *{"'": ["&apos;|''"], '"': ['""']}.get(character, []),
     ]
     backslashes = r"\\{0,7}" if character in "\\'\"/" else ""
-    written = (
-        f"(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)}|{re.escape(decomposed)}"
-    )
+    written = f"(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)}"
+    if decomposed != character:  # Two equal alternatives would double the backtracking.
+        written += f"|{re.escape(decomposed)}"
     # Scripts without spaces are wrapped between any two characters.
     is_wide = unicodedata.east_asian_width(character) == "W"
     return f"(?:{written}){_BREAK if is_wide else ''}"

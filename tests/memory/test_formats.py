@@ -178,3 +178,10 @@ async def test_redact_leaves_what_is_around_a_secret_as_it_was():
     redacted = (await compacted(*call("act", result))).redact("calls made earlier")
     assert redacted.messages[2].text == '{"note": "[redacted]\\n地址在北京"}'
     assert "Tool calls already made:" in text_of(redacted.window)
+
+
+def test_text_that_nearly_holds_a_long_secret_is_left_alone():
+    # A pattern that backtracked on each character would run into the suite's timeout.
+    near = "北京市朝阳区建国路" * 6 + "-" * 40
+    conversation = Conversation([User(f"{near}!")])
+    assert conversation.redact(f"{near}?") is conversation
