@@ -215,3 +215,18 @@ async def test_the_order_that_an_item_came_from_outlasts_newer_orders():
     window = text_of((await Memory(1500).fit(Conversation(history))).window)
     assert "= order: ORD-13\n" in window and "> IT-1302|PR-1352|" in window
     assert "> IT-140" not in window
+
+
+@pytest.mark.parametrize("written", [list, lambda steps: "\n".join(f"- {s}" for s in steps)])
+async def test_a_to_do_list_that_names_files_stays(written):
+    todos = written([f"{step} See src/part{n}.py" for n, step in enumerate(STEPS)])
+    opening = [User("Move the archive."), *call("todo", "ok", todos=todos)]
+    assert_steps_stay(await after_each(batches(40, 32), opening, 4000))
+
+
+async def test_a_last_line_that_repeats_an_earlier_one_still_ends_the_quote():
+    log = "\n".join(
+        [*PROSE[:4], "RF-2291 was reversed.", "RF-2291 was sent.", "RF-2291 was reversed."]
+    )
+    fitted = await after_each(lookups(40), [User("Refund it."), *call("act", log, n=1)], 2500)
+    assert_never_without(fitted[-1:], "was sent.", "was sent.\n> RF-2291 was reversed.")

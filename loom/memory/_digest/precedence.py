@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from loom.memory._digest.candidates import Candidates
+from loom.memory._digest.pieces import has_list
 from loom.memory._digest.quotes import Kind, Quote
 from loom.memory._digest.records import names_a_file
 from loom.memory._digest.remarks import choose_remarks
@@ -90,13 +91,21 @@ def _choose_newest_changes(selection: Selection, changes: Sequence[Quote], limit
     }
     for quote, call in sorted(newest.values(), key=lambda pair: -pair[0].number):
         brief, whole = quote.label, call_text(call)
-        # What was written to a file can be read again.
-        if len(whole) <= _LONGEST_KEPT_CALL and not (quote.is_copy or names_a_file(call)):
+        # What was written to a file can be read again, but a to-do list may name files too.
+        is_wanted = _holds_a_list(call) or not names_a_file(call)
+        if is_wanted and len(whole) <= _LONGEST_KEPT_CALL and not quote.is_copy:
             quote.label = whole + brief[brief.rindex(" =") :]
         if not _take_outcome(selection, quote, limit):
             quote.label = brief
             if not _take_outcome(selection, quote, limit):
                 selection.add(quote, set(), limit)  # The model must at least know that it was made.
+
+
+def _holds_a_list(call: ToolCall) -> bool:
+    return any(
+        has_list(value) if isinstance(value, str) else isinstance(value, list | tuple)
+        for value in call.args.values()
+    )
 
 
 def _choose_other_changes(selection: Selection, changes: Sequence[Quote], limit: float) -> None:

@@ -104,7 +104,9 @@ class Quote:
         In a result they say how the call went. In a remark they are its two ends, which say what
         any text between them was pasted for.
         """
-        statements = [index for index in self.distinct if not self.pieces[index].is_row]
+        # The last piece counts even as a repeat: "failed, sent, failed" must not end on "sent".
+        indexes = sorted({*self.distinct, len(self.pieces) - 1}) if self.pieces else []
+        statements = [index for index in indexes if not self.pieces[index].is_row]
         if self.kind is Kind.OTHER or not statements:
             return ()
         ends = {statements[0], statements[-1]}
