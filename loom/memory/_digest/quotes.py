@@ -113,13 +113,13 @@ class Quote:
         if self.kind is Kind.USER:
             return [index for index in ends if len(self.pieces[index].text) <= SHORT]
         if self.kind is Kind.READ and self.text.startswith(("{", "[")):
-            statements[1:] = [i for i in statements[1:] if not self._is_data(i)]
+            statements[1:] = [i for i in statements[1:] if not self._is_separate_record(i)]
         for choice in (statements, self._first_and_last_of_each_wording(statements)):
             if sum(len(self.pieces[index].text) for index in choice) <= _WHOLE_OUTCOME:
                 return choice
         return [index for index in ends if len(self.pieces[index].text) <= _WHOLE_OUTCOME]
 
-    def _is_data(self, index: int) -> bool:
+    def _is_separate_record(self, index: int) -> bool:
         """Whether a nested record has identifiers of its own, and no message such as an error's."""
         return bool(self.contents[index].identifiers) and not _PHRASE.search(
             self.pieces[index].text

@@ -62,7 +62,8 @@ def may_quote(conversation: Conversation, request: int, matches: Sequence[Match]
     log, whole = conversation.messages, _shown_whole(conversation)
     hidden = (match.position for match in matches if match.position not in whole)
     has_hidden_result = any(isinstance(log[position], ToolResult) for position in hidden)
-    return has_hidden_result or _may_stand_out(log, log[request].text, matches, whole)
+    query = log[request].text
+    return has_hidden_result or _may_stand_out(query, _possible_answers(log, query, matches), whole)
 
 
 def quotation(
@@ -91,14 +92,14 @@ def _strong_matches(
 ) -> _Lines:
     """The parts of the matches that the window lacks, if one of them stands out."""
     log, layout = conversation.messages, conversation.view.layout
-    whole = _shown_whole(conversation)
-    if not _may_stand_out(log, query, matches, whole):
+    whole, answers = _shown_whole(conversation), _possible_answers(log, query, matches)
+    if not _may_stand_out(query, answers, whole):
         return {}
     already = "\n".join([layout.shown, *(text for _, text in layout.brought_back)])
     lines: _Lines = {}
     shown: list[Match] = []
     leading: list[Match] = []
-    for match in _possible_answers(log, query, matches):
+    for match in answers:
         if match.position in whole:
             shown.append(match)
         elif sum(map(len, lines)) < _CHARACTERS_PER_TOKEN * tokens:
@@ -135,11 +136,8 @@ def _possible_answers(log: Sequence[Message], query: str, matches: Sequence[Matc
     ]
 
 
-def _may_stand_out(
-    log: Sequence[Message], query: str, matches: Sequence[Match], whole: set[int]
-) -> bool:
+def _may_stand_out(query: str, answers: Sequence[Match], whole: set[int]) -> bool:
     """`_stands_out`, before looking at what the digest shows of each match."""
-    answers = _possible_answers(log, query, matches)
     hidden = [match for match in answers if match.position not in whole]
     return _stands_out(query, hidden, [match for match in answers if match.position in whole])
 
@@ -180,20 +178,23 @@ def _named_records(conversation: Conversation, query: str, matches: Sequence[Mat
         if len(quote.text) <= _LONGEST_RESULT
     }
     scores = dict(zip(results, relevances([*results], dict.fromkeys(terms(query), 1)), strict=True))
-    least = max(_RELEVANT, _NEAR_THE_BEST * max(map(max, scores.values()), default=0))
-    named = [quote for quote in results if max(scores[quote]) >= least]
+    best = {quote: max(scores[quote], default=0) for quote in results}
+    least = max(_RELEVANT, _NEAR_THE_BEST * max(best.values(), default=0))
+    named = [quote for quote in results if best[quote] >= least]
     in_sight = "\n".join(map(full_text, conversation.window)) if named else ""
     lines: _Lines = {}
     room = _FOR_RECORDS
-    for quote in sorted(named, key=lambda quote: -max(scores[quote])):
-        near = _NEAR_THE_BEST * max(scores[quote])
+    for quote in sorted(named, key=lambda quote: -best[quote]):
+        near = _NEAR_THE_BEST * best[quote]
         wanted = [
             index
             for index, score in enumerate(scores[quote])
             if score >= near and any(i not in in_sight for i in quote.contents[index].identifiers)
         ]
+        if not wanted:
+            continue
         line = quote.render(quote.with_needs(wanted))
-        if wanted and (cost := estimate_tokens(line)) <= room:
+        if (cost := estimate_tokens(line)) <= room:
             lines[line] = results[quote]
             room -= cost
     return lines
